@@ -1,0 +1,12 @@
+# What the GPU worker links in place of the CPU libtorch. libtorch brings NCCL.
+channels: [conda-forge]
+dependencies:
+  - cuda-crt-dev_linux-64
+  - cuda-cudart-dev
+  - cuda-version=13.0
+  - libabseil=20260107
+  - libcublas-dev
+  - libcusolver-dev
+  - libcusparse-dev
+  - libprotobuf=6.33.5
+  - libtorch=2.10.0=cuda130_mkl_*_303
