@@ -1,0 +1,77 @@
+// The seam between the daemon, which speaks gRPC, and the trainer, which uses libtorch. Neither
+// library's headers cross it.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "lockstep/v1/attempt.pb.h"
+#include "lockstep/v1/checkpoint.pb.h"
+#include "lockstep/v1/metrics.pb.h"
+
+namespace lockstep {
+
+// What every rank does after a step's update.
+struct StepOrder {
+  bool evaluate = false;
+  bool save = false;
+};
+
+// What an attempt hears from the controller and tells it. Thread-safe. Only AwaitGrant blocks, and
+// no call waits for an RPC.
+class AttemptLink {
+ public:
+  virtual ~AttemptLink() = default;
+
+  // Rank 0 holds the rendezvous port, so the other ranks may connect to it.
+  virtual void ReportListening() = 0;
+  // The model is built and loaded.
+  virtual void ReportReady() = 0;
+  // In order, once for each step. A step's report may lag until the next one has been started.
+  virtual void ReportStep(const v1::StepMetrics& metrics) = 0;
+  virtual void ReportSave(const v1::SaveResult& result) = 0;
+
+  // Whether AwaitGrant would give an order at once.
+  virtual bool IsGranted(int step) = 0;
+  // Waits until `step` may run, or gives nothing once the controller has ended the attempt. A rank
+  // also waits here after its last step, so that none disconnects while another still computes.
+  virtual std::optional<StepOrder> AwaitGrant(int step) = 0;
+};
+
+// One rank's part in one attempt to run a job.
+class Attempt {
+ public:
+  virtual ~Attempt() = default;
+
+  // Trains until the link ends the attempt or something fails, and frees what it used. Never
+  // throws.
+  virtual std::optional<v1::Failure> Run(AttemptLink& link) = 0;
+  // Makes a Run that waits for its peers return soon. Safe from any thread, at any time.
+  virtual void Abort() = 0;
+};
+
+// A device and the means to train on it.
+class Engine {
+ public:
+  virtual ~Engine() = default;
+
+  // `cpu` or `cuda:N`.
+  virtual std::string device() const = 0;
+  // The kinds of block that `model.graph` can use on this worker.
+  virtual std::vector<std::string> block_kinds() const = 0;
+  // Cheap: the work starts in Run.
+  virtual std::unique_ptr<Attempt> NewAttempt(const v1::AttemptSpec& spec) = 0;
+};
+
+struct EngineOptions {
+  std::string device;   // `auto`, `cpu` or `cuda:N`.
+  std::string address;  // Where peers reach this worker.
+};
+
+using EngineFactory = std::function<absl::StatusOr<std::unique_ptr<Engine>>(const EngineOptions&)>;
+
+}  // namespace lockstep
