@@ -1,0 +1,69 @@
+#include "common/job/job.h"
+
+#include <cmath>
+#include <numbers>
+
+#include "absl/strings/str_cat.h"
+
+namespace lockstep {
+namespace {
+
+int LayerCount(const v1::ModelSpec& model) {
+  if (model.has_llama()) return model.llama().num_hidden_layers();
+  if (model.has_gpt2()) return model.gpt2().n_layer();
+  return model.bert().num_hidden_layers();
+}
+
+}  // namespace
+
+Layout JobLayout(const v1::JobSpec& job) {
+  const v1::ParallelismSpec& spec = job.parallelism();
+  return {.tp = spec.tp(), .dp = spec.dp(), .pp = spec.pp(), .ep = spec.ep()};
+}
+
+Mesh JobMesh(const v1::JobSpec& job) { return Mesh::Create(JobLayout(job)).value(); }
+
+int VocabularySize(const v1::ModelSpec& model) {
+  if (model.has_llama()) return model.llama().vocab_size();
+  if (model.has_gpt2()) return model.gpt2().vocab_size();
+  if (model.has_bert()) return model.bert().vocab_size();
+  return model.graph().vocab_size();
+}
+
+int MicrobatchesPerReplica(const v1::JobSpec& job) {
+  return job.training().global_batch_size() / job.parallelism().dp() /
+         job.training().micro_batch_size();
+}
+
+std::vector<std::string> BlockNames(const v1::ModelSpec& model) {
+  std::vector<std::string> names;
+  if (model.has_graph()) {
+    for (const v1::GraphBlock& block : model.graph().blocks()) names.push_back(block.name());
+    return names;
+  }
+  names.emplace_back("embedding");
+  for (int i = 0; i < LayerCount(model); ++i) names.push_back(absl::StrCat("layer.", i));
+  names.emplace_back("head");
+  return names;
+}
+
+double LearningRate(const v1::OptimizerSpec& optimizer, int64_t step) {
+  const double peak = optimizer.learning_rate();
+  if (step < optimizer.warmup_steps()) {
+    return peak * static_cast<double>(step) / optimizer.warmup_steps();
+  }
+  const int64_t start =
+      optimizer.decay() == "wsd" ? optimizer.stable_steps() : optimizer.warmup_steps();
+  if (optimizer.decay() == "constant" || step <= start) return peak;
+
+  const double floor = optimizer.min_learning_rate();
+  if (step >= optimizer.decay_steps()) return floor;
+  const double progress =
+      static_cast<double>(step - start) / static_cast<double>(optimizer.decay_steps() - start);
+  const double remaining = optimizer.decay() == "cosine"
+                               ? (1 + std::cos(std::numbers::pi * progress)) / 2
+                               : 1 - progress;
+  return floor + (peak - floor) * remaining;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,28 @@
+// Facts that follow from a job. All of these take a job that ResolveJob has accepted.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "common/topology/mesh.h"
+#include "proto/lockstep/v1/job.pb.h"
+
+namespace lockstep {
+
+Layout JobLayout(const v1::JobSpec& job);
+Mesh JobMesh(const v1::JobSpec& job);
+
+// Token ids are below this.
+int VocabularySize(const v1::ModelSpec& model);
+
+// How many microbatches each data-parallel replica runs in a step.
+int MicrobatchesPerReplica(const v1::JobSpec& job);
+
+// `embedding`, `layer.0`, ..., `head` for a built-in model; a graph's blocks as they are listed.
+std::vector<std::string> BlockNames(const v1::ModelSpec& model);
+
+// The scheduled rate of `step`, which counts from 1.
+double LearningRate(const v1::OptimizerSpec& optimizer, int64_t step);
+
+}  // namespace lockstep
