@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "common/topology/mesh.h"
-#include "proto/lockstep/v1/job.pb.h"
+#include "lockstep/v1/job.pb.h"
 
 namespace lockstep {
 

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/job/problems.h"
-#include "proto/lockstep/v1/job.pb.h"
+#include "lockstep/v1/job.pb.h"
 
 namespace lockstep {
 

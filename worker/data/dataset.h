@@ -8,7 +8,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "proto/lockstep/v1/job.pb.h"
+#include "lockstep/v1/job.pb.h"
 
 namespace lockstep {
 
