@@ -1,0 +1,51 @@
+// Finds the checkpoints of a run. Nothing here writes, locks or reads tensor data.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace lockstep {
+
+enum class CheckpointHealth : uint8_t {
+  kGood,         // The manifest is intact, and its files are there with the right sizes.
+  kPartial,      // No manifest: a save that is under way, or never finished.
+  kDamaged,      // Committed once, but not loadable now.
+  kNewerFormat,  // Written by a later release. Never skipped, overwritten or removed.
+};
+
+struct CheckpointInfo {
+  std::string folder;
+  int step = 0;
+  CheckpointHealth health = CheckpointHealth::kGood;
+  // Unless it is good: a sentence that names the file.
+  std::string problem;
+};
+
+// Newest first; empty if the directory does not exist. `damaged` holds the steps whose data a
+// reader has found to be damaged, which this cheap check cannot see.
+absl::StatusOr<std::vector<CheckpointInfo>> ListCheckpoints(const std::string& directory,
+                                                            const std::set<int>& damaged = {});
+
+struct ResumePoint {
+  // The newest good checkpoint. None if nothing was ever committed: start afresh.
+  std::optional<CheckpointInfo> checkpoint;
+  // One for each newer checkpoint that was passed over as partial or damaged.
+  std::vector<std::string> warnings;
+};
+
+// Where a job with this `checkpoint.directory` continues. DataLoss if checkpoints were committed
+// and all are damaged; FailedPrecondition rather than pass over one in a newer format.
+absl::StatusOr<ResumePoint> FindResumePoint(const std::string& directory,
+                                            const std::set<int>& damaged = {});
+
+// The same for a CHECKPOINT argument or `resume_from`: a run's directory, or one checkpoint's
+// folder under any name. The result always has a checkpoint; NotFound if there is none.
+absl::StatusOr<ResumePoint> ResolveCheckpoint(const std::string& path,
+                                              const std::set<int>& damaged = {});
+
+}  // namespace lockstep

@@ -1,0 +1,16 @@
+// Loads a rank's state from a checkpoint of any layout and precision.
+#pragma once
+
+#include <span>
+
+#include "absl/status/status.h"
+#include "common/checkpoint/reader.h"
+#include "worker/checkpoint/state_entry.h"
+
+namespace lockstep {
+
+// Fills each entry's tensor, converting between floating-point types, in a few MiB of extra
+// memory. Errors are those of CheckpointReader::Read; after one, the tensors hold anything.
+absl::Status LoadState(CheckpointReader& reader, std::span<const StateEntry> entries);
+
+}  // namespace lockstep
