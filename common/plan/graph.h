@@ -27,6 +27,11 @@ struct Graph {
   std::vector<Value> values;
 };
 
+// For errors: in quotes, with control characters escaped.
+std::string QuotedName(const Graph::Node& node);
+
+double TotalCost(const Graph& graph);
+
 // `length` nodes of equal cost, each feeding the next.
 Graph ChainGraph(int length);
 

@@ -11,10 +11,11 @@
 namespace lockstep {
 
 // The stage of each node. Cuts the topological order into runs, some perhaps empty, that keep the
-// costliest rank, and then the costliest stage, light.
+// costliest rank and the costliest stage light. With one chunk the result is optimal.
 absl::StatusOr<std::vector<int>> PlaceNodes(const Graph& graph, const PipelineShape& shape);
 
-// Checks that every node has one of `stages` stages, and none is before a node that feeds it.
+// `graph` must have a TopologicalOrder. Checks that every node has one of `stages` stages, and none
+// is before a node that feeds it.
 absl::Status CheckPlacement(const Graph& graph, const std::vector<int>& stage_of_node, int stages);
 
 }  // namespace lockstep

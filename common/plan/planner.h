@@ -19,7 +19,7 @@ struct PlanOptions {
   std::vector<int> placement;
 };
 
-// A plan is refused if its edges between ranks x microbatches x slices exceed this.
+// A plan is refused if its edges x microbatches x slices exceed this.
 inline constexpr int kMaxEdgeUnits = 1 << 20;
 
 // Deterministic, so every rank can compute the plan on its own. The stages and edges depend only on

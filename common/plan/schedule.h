@@ -49,6 +49,7 @@ struct PipelineShape {
   int slices = 1;
 
   int stages() const { return pp * chunks; }
+  int units_per_stage() const { return microbatches * slices; }
   int RankOfStage(int stage) const;
   int StageOf(int rank, int chunk) const;
 };

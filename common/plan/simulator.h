@@ -3,23 +3,15 @@
 
 #include <vector>
 
-#include "common/plan/action.h"
 #include "common/plan/plan.h"
 #include "common/plan/schedule.h"
+#include "common/plan/timing.h"
 
 namespace lockstep {
 
-struct TimedAction {
-  Action action;
-  double start = 0;
-  double end = 0;
-};
-
-// For each rank, its compute actions in order.
-using Timeline = std::vector<std::vector<TimedAction>>;
-
 struct Simulation {
-  Timeline timeline;
+  // For each rank, its compute actions in order.
+  std::vector<std::vector<TimedAction>> timeline;
   // From the first action on any rank to the last on any.
   double step_time = 0;
   // The longest time on one rank from its first action to its last.

@@ -1,0 +1,54 @@
+#include "common/plan/simulator.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include "common/plan/action.h"
+#include "common/plan/plan.h"
+#include "common/plan/schedule.h"
+#include "common/plan/timing.h"
+
+namespace lockstep {
+namespace {
+
+int PeakLiveUnits(const Program& program) {
+  int live = 0;
+  int peak = 0;
+  for (const Action& action : program) {
+    if (action.kind == ActionKind::kForward) peak = std::max(peak, ++live);
+    if (action.computes_weight_gradient()) --live;
+  }
+  return peak;
+}
+
+}  // namespace
+
+Simulation Simulate(const Plan& plan, const Costs& costs) {
+  Simulation result;
+  result.timeline.resize(plan.shape.pp);
+  for (const TimedAction& timed : TimeActions(plan, plan.edges, costs)) {
+    result.timeline[plan.stages[timed.action.stage].rank].push_back(timed);
+  }
+
+  double idle = 0;
+  for (const std::vector<TimedAction>& row : result.timeline) {
+    result.step_time = std::max(result.step_time, row.back().end);
+    result.span = std::max(result.span, row.back().end - row.front().start);
+  }
+  // Summing the gaps, not the work, leaves no rounding error where there is no bubble.
+  for (const std::vector<TimedAction>& row : result.timeline) {
+    idle += result.span - (row.back().end - row.front().start);
+    for (size_t i = 1; i < row.size(); ++i) idle += row[i].start - row[i - 1].end;
+  }
+  result.bubble_rate = result.span > 0 ? idle / plan.shape.pp / result.span : 0;
+
+  for (const Program& program : plan.programs) {
+    result.peak_live_units.push_back(plan.forward_only ? 0 : PeakLiveUnits(program));
+  }
+  result.peak_activations = static_cast<double>(std::ranges::max(result.peak_live_units)) /
+                            (plan.shape.chunks * plan.shape.slices);
+  return result;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,27 @@
+// When each compute action runs, if it starts as soon as its rank is free and its inputs are there.
+#pragma once
+
+#include <vector>
+
+#include "common/plan/action.h"
+#include "common/plan/plan.h"
+#include "common/plan/schedule.h"
+
+namespace lockstep {
+
+struct TimedAction {
+  Action action;
+  double start = 0;
+  double end = 0;
+};
+
+// How long one unit's compute action takes on a stage with this share of a rank's work.
+double Duration(ActionKind kind, double share, int slices, const Costs& costs);
+
+// Times the compute actions of `plan.programs`, as if the stages were joined by `edges`. Each
+// action in the result comes after all that it waits for. Actions that would wait for ever are left
+// out.
+std::vector<TimedAction> TimeActions(const Plan& plan, const std::vector<Edge>& edges,
+                                     const Costs& costs);
+
+}  // namespace lockstep
