@@ -39,7 +39,7 @@ struct ResumePoint {
 };
 
 // Where a job with this `checkpoint.directory` continues. DataLoss if checkpoints were committed
-// and all are damaged; FailedPrecondition rather than pass over one in a newer format.
+// and all are damaged; Unimplemented rather than pass over one in a newer format.
 absl::StatusOr<ResumePoint> FindResumePoint(const std::string& directory,
                                             const std::set<int>& damaged = {});
 

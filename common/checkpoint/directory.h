@@ -40,7 +40,8 @@ class CheckpointDirectory {
 
   // Call after committing `step`. Keeps it and the good checkpoints before it, `keep` in all (zero
   // keeps all), and removes what is older, and unfinished saves before `step`. Later steps, and the
-  // steps in `damaged` (see ListCheckpoints), do not count as kept.
+  // steps in `damaged` (see ListCheckpoints), do not count as kept. A step that has been committed
+  // anew no longer belongs in `damaged`.
   absl::Status Retain(int step, int keep, const std::set<int>& damaged = {});
 
  private:

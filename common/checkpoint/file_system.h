@@ -67,8 +67,6 @@ class InputFile {
 
   // DataLoss if the file ends early or the disk fails.
   absl::Status ReadAt(int64_t offset, std::span<char> bytes) const;
-  // Starts to fetch a range that will be read soon.
-  void Prefetch(int64_t offset, int64_t size) const;
 
  private:
   InputFile(std::string path, Descriptor fd, int64_t size);
@@ -77,6 +75,9 @@ class InputFile {
   Descriptor fd_;
   int64_t size_;
 };
+
+// DataLoss: "PATH is damaged: PROBLEM".
+absl::Status Damaged(std::string_view path, std::string_view problem);
 
 // DataLoss if the file is longer than `limit` bytes.
 absl::StatusOr<std::string> ReadWholeFile(const std::string& path, int64_t limit);

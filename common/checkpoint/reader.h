@@ -14,7 +14,7 @@
 namespace lockstep {
 
 // Every byte that it reads is verified. Damage is DataLoss and names the file; a newer format is
-// FailedPrecondition. Not thread-safe.
+// Unimplemented. Not thread-safe.
 class CheckpointReader {
  public:
   // `folder` is one checkpoint's, not a run's. Reads only the manifest.

@@ -3,6 +3,10 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <optional>
+#include <string_view>
+
+#include "absl/status/statusor.h"
 #include "common/topology/shard_spec.h"
 
 namespace lockstep {
@@ -14,5 +18,11 @@ struct StateEntry {
   // f32, bf16, f16 and i64.
   at::Tensor tensor;
 };
+
+// The entry's dtype as safetensors spells it, or why the entry is not as described above.
+absl::StatusOr<std::string_view> CheckedDtype(const StateEntry& entry);
+
+// The reverse, for those five dtypes.
+std::optional<at::ScalarType> ScalarTypeOf(std::string_view dtype);
 
 }  // namespace lockstep

@@ -1,0 +1,98 @@
+#include "worker/checkpoint/snapshot.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <new>
+
+#include "common/checkpoint/checksum.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int64_t kSlabSize = int64_t{64} << 20;
+static_assert(kSlabSize % kChecksumBlock == 0);
+
+// Aligned for direct writes, and given back to the system when freed. Huge pages make the first
+// snapshot, which has to fault them in, several times faster.
+at::Tensor MapSlab(int64_t size) {
+  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+  madvise(data, size, MADV_HUGEPAGE);
+  return at::from_blob(data, {size}, [size](void* mapped) { munmap(mapped, size); }, at::kByte);
+}
+
+}  // namespace
+
+void Snapshot::Take(std::span<const StateEntry> entries, const ShardPlan& plan) {
+  std::vector<at::Device> devices;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (plan.pieces[i].empty() || entries[i].tensor.is_cpu()) continue;
+    const at::Device device = entries[i].tensor.device();
+    if (std::ranges::find(devices, device) == devices.end()) devices.push_back(device);
+  }
+  const auto copy_from = [&](at::Device device) {
+    for (size_t i = 0; i < entries.size(); ++i) {
+      if (!plan.pieces[i].empty() && entries[i].tensor.device() == device) {
+        Copy(entries[i].tensor, plan.pieces[i]);
+      }
+    }
+  };
+  Reserve(plan.contents.data_size, !devices.empty());
+  copied_.clear();
+  for (const at::Device device : devices) {
+    const c10::impl::VirtualGuardImpl backend(device.type());
+    const c10::Stream training = backend.getStream(device);
+    const c10::Stream side = backend.getStreamFromGlobalPool(device);
+    c10::Event updated(device.type());
+    updated.record(training);
+    updated.block(side);
+    const c10::StreamGuard guard(side);
+    copy_from(device);
+    c10::Event& copied = copied_.emplace_back(device.type());
+    copied.record(side);
+    copied.block(training);
+  }
+  copy_from(at::kCPU);
+}
+
+std::vector<std::string_view> Snapshot::Await() {
+  for (const c10::Event& copied : copied_) copied.synchronize();
+  std::vector<std::string_view> segments;
+  segments.reserve(slabs_.size());
+  for (const at::Tensor& slab : slabs_) {
+    segments.emplace_back(static_cast<const char*>(slab.const_data_ptr()), slab.numel());
+  }
+  return segments;
+}
+
+void Snapshot::Reserve(int64_t size, bool pinned) {
+  if (size == size_ && pinned == pinned_) return;
+  slabs_.clear();
+  size_ = 0;
+  pinned_ = pinned;
+  while (size_ < size) {
+    const int64_t slab = std::min(kSlabSize, size - size_);
+    slabs_.push_back(pinned ? at::empty({slab}, at::dtype(at::kByte).pinned_memory(true))
+                            : MapSlab(slab));
+    size_ += slab;
+  }
+}
+
+void Snapshot::Copy(const at::Tensor& tensor, Range bytes) {
+  const at::Tensor flat = tensor.detach().view({-1});
+  const int64_t width = flat.element_size();
+  for (int64_t at = bytes.begin; at < bytes.end;) {
+    const int64_t size = std::min(bytes.end - at, kSlabSize - at % kSlabSize);
+    char* target = static_cast<char*>(slabs_[at / kSlabSize].data_ptr()) + at % kSlabSize;
+    at::from_blob(target, {size / width}, flat.scalar_type())
+        .copy_(flat.narrow(0, (at - bytes.begin) / width, size / width), /*non_blocking=*/true);
+    at += size;
+  }
+}
+
+}  // namespace lockstep
