@@ -47,6 +47,26 @@ std::vector<std::string> BlockNames(const v1::ModelSpec& model) {
   return names;
 }
 
+std::vector<JobPath> JobPaths(v1::JobSpec& job) {
+  std::vector<JobPath> paths;
+  for (int i = 0; i < job.data().train_size(); ++i) {
+    paths.push_back({absl::StrCat("data.train[", i, "].path"),
+                     job.mutable_data()->mutable_train(i)->mutable_path()});
+  }
+  for (int i = 0; i < job.data().validation_size(); ++i) {
+    paths.push_back({absl::StrCat("data.validation[", i, "].path"),
+                     job.mutable_data()->mutable_validation(i)->mutable_path()});
+  }
+  if (!job.checkpoint().directory().empty()) {
+    paths.push_back({"checkpoint.directory", job.mutable_checkpoint()->mutable_directory()});
+  }
+  if (!job.checkpoint().resume_from().empty()) {
+    paths.push_back({"checkpoint.resume_from", job.mutable_checkpoint()->mutable_resume_from()});
+  }
+  if (job.has_trace()) paths.push_back({"trace.path", job.mutable_trace()->mutable_path()});
+  return paths;
+}
+
 double LearningRate(const v1::OptimizerSpec& optimizer, int64_t step) {
   const double peak = optimizer.learning_rate();
   if (step < optimizer.warmup_steps()) {

@@ -1,4 +1,4 @@
-// Facts that follow from a job. All of these take a job that ResolveJob has accepted.
+// Facts that follow from a job. Unless noted, these take a job that ResolveJob has accepted.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +21,14 @@ int MicrobatchesPerReplica(const v1::JobSpec& job);
 
 // `embedding`, `layer.0`, ..., `head` for a built-in model; a graph's blocks as they are listed.
 std::vector<std::string> BlockNames(const v1::ModelSpec& model);
+
+struct JobPath {
+  std::string field;
+  std::string* path = nullptr;
+};
+
+// Every path that the job uses, whether or not the job is resolved.
+std::vector<JobPath> JobPaths(v1::JobSpec& job);
 
 // The scheduled rate of `step`, which counts from 1.
 double LearningRate(const v1::OptimizerSpec& optimizer, int64_t step);

@@ -1,7 +1,7 @@
 // Turns a job as a user wrote it into one that can run. docs/jobs.md has the defaults and rules.
 #pragma once
 
-#include <vector>
+#include <cstddef>
 
 #include "absl/status/statusor.h"
 #include "common/job/problems.h"
@@ -9,13 +9,15 @@
 
 namespace lockstep {
 
+// For a job's text, and for its message.
+inline constexpr size_t kMaxJobBytes = 1 << 20;
+
 // Fills in every default and validates, without touching a file. Paths must be absolute.
 // Resolving a resolved job changes nothing. A failure is INVALID_ARGUMENT and lists every problem;
 // they are also appended to `problems`, if given.
 //
-// In the result every `optional` field that applies is set. `parallelism.costs` stays unset unless
-// the job gives it.
-absl::StatusOr<v1::JobSpec> ResolveJob(v1::JobSpec spec,
-                                       std::vector<JobProblem>* problems = nullptr);
+// These stay unset unless the job gives them: `parallelism.costs`, `checkpoint`, `trace` and a
+// parameter group's `weight_decay`.
+absl::StatusOr<v1::JobSpec> ResolveJob(v1::JobSpec spec, JobProblems* problems = nullptr);
 
 }  // namespace lockstep

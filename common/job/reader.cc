@@ -1,0 +1,120 @@
+#include "common/job/reader.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <filesystem>
+#include <set>
+#include <system_error>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "common/job/decode.h"
+#include "common/job/document.h"
+#include "common/job/job.h"
+#include "common/job/resolve.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string AbsolutePath(const fs::path& folder, const std::string& path) {
+  std::error_code error;
+  const fs::path joined = fs::absolute(folder / path, error);
+  if (std::ranges::find(joined, "..") == joined.end()) return joined.lexically_normal();
+  // After a symbolic link, `..` leads somewhere that only the file system knows.
+  const fs::path real = fs::weakly_canonical(joined, error);
+  return error ? joined : real;
+}
+
+// Fails only if the text is no job at all; other problems leave what could be read.
+absl::StatusOr<v1::JobSpec> Parse(std::string_view text, const std::string& folder,
+                                  JobProblems& problems) {
+  const auto refuse = [](std::string_view why) {
+    return JobProblemsToStatus({{"", std::string(why)}});
+  };
+  if (text.size() > kMaxJobBytes) {
+    return refuse(absl::StrCat("the text is longer than the limit of ", kMaxJobBytes, " bytes"));
+  }
+  const absl::StatusOr<DocumentNode> root = ParseDocument(text);
+  if (!root.ok()) return refuse(root.status().message());
+  if (root->kind == DocumentNode::Kind::kNull) return refuse("it is empty");
+  if (root->kind != DocumentNode::Kind::kMap) return refuse("it must be a mapping of fields");
+
+  v1::JobSpec job;
+  problems = DecodeDocument(*root, job);
+  if (folder.empty()) return job;
+  for (const JobPath& entry : JobPaths(job)) {
+    std::string& path = *entry.path;
+    const bool relative = !path.empty() && !path.starts_with('/') && !path.starts_with('~');
+    if (relative) path = AbsolutePath(folder, path);
+  }
+  return job;
+}
+
+// Whether `fields` has `field` or something that contains it.
+bool Covers(const std::set<std::string_view>& fields, std::string_view field) {
+  for (size_t end = field.size(); end != std::string_view::npos && end > 0;
+       end = field.find_last_of(".[", end - 1)) {
+    if (fields.contains(field.substr(0, end))) return true;
+  }
+  return false;
+}
+
+// Stops just past the limit, so that an endless file is refused like any long one.
+absl::StatusOr<std::string> ReadText(const std::string& path) {
+  const auto failure = [] {
+    return absl::InvalidArgumentError("cannot be read: " + std::generic_category().message(errno));
+  };
+  std::FILE* file = std::fopen(path.c_str(), "rbe");
+  if (file == nullptr) return failure();
+  const absl::Cleanup close = [file] { std::fclose(file); };
+  std::string text(kMaxJobBytes + 1, '\0');
+  text.resize(std::fread(text.data(), 1, text.size(), file));
+  if (std::ferror(file) != 0) return failure();
+  return text;
+}
+
+// A pipe, or standard input, is in no folder that its writer had in mind.
+fs::path FolderOf(const fs::path& path) {
+  std::error_code error;
+  const bool stream = path == "/dev/stdin" || !fs::is_regular_file(path, error);
+  return stream || !path.has_parent_path() ? "." : path.parent_path();
+}
+
+}  // namespace
+
+absl::StatusOr<v1::JobSpec> ParseJob(std::string_view text, const std::string& folder) {
+  JobProblems problems;
+  ASSIGN_OR_RETURN(v1::JobSpec job, Parse(text, folder, problems));
+  RETURN_IF_ERROR(JobProblemsToStatus(problems));
+  return job;
+}
+
+absl::StatusOr<v1::JobSpec> ReadJob(std::string_view text, const std::string& folder) {
+  JobProblems unreadable;
+  ASSIGN_OR_RETURN(v1::JobSpec written, Parse(text, folder, unreadable));
+  JobProblems invalid;
+  absl::StatusOr<v1::JobSpec> job = ResolveJob(std::move(written), &invalid);
+  if (unreadable.empty()) return job;
+
+  // A field that could not be read would otherwise be reported as missing too.
+  std::set<std::string_view> reported;
+  for (const JobProblem& problem : unreadable) reported.insert(problem.field);
+  std::erase_if(invalid,
+                [&](const JobProblem& problem) { return Covers(reported, problem.field); });
+  invalid.insert(invalid.begin(), unreadable.begin(), unreadable.end());
+  return JobProblemsToStatus(invalid);
+}
+
+absl::StatusOr<v1::JobSpec> ReadJobFile(const std::string& path) {
+  const absl::StatusOr<std::string> text = ReadText(path);
+  absl::StatusOr<v1::JobSpec> job = text.ok() ? ReadJob(*text, FolderOf(path)) : text.status();
+  if (job.ok()) return job;
+  return absl::InvalidArgumentError(absl::StrCat(path, ": ", job.status().message()));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,227 @@
+#include "common/job/resolve.h"
+
+#include <algorithm>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "common/job/job.h"
+#include "common/job/numbers.h"
+#include "common/job/rules.h"
+#include "common/plan/schedule.h"
+#include "utf8_validity.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kMaxLabelBytes = 256;
+constexpr size_t kMaxPathBytes = 4095;
+constexpr int kMaxListSize = 512;  // Each source holds a file open.
+
+void CheckChoice(const std::string& field, const std::string& value,
+                 const std::vector<std::string_view>& choices, JobProblems& problems) {
+  if (std::ranges::find(choices, value) != choices.end()) return;
+  problems.push_back(
+      {field, absl::StrCat("must be ", choices.size() > 1 ? "one of " : "",
+                           absl::StrJoin(choices, ", "), ", not ", QuoteForMessage(value))});
+}
+
+void ResolveChoices(v1::JobSpec& job, JobProblems& problems) {
+  if (!job.data().has_tokenizer()) job.mutable_data()->set_tokenizer("bytes");
+  if (!job.parallelism().has_schedule()) job.mutable_parallelism()->set_schedule("1f1b");
+  if (!job.training().has_precision()) job.mutable_training()->set_precision("fp32");
+  if (!job.optimizer().has_name()) job.mutable_optimizer()->set_name("adamw");
+  if (!job.optimizer().has_decay()) job.mutable_optimizer()->set_decay("constant");
+
+  std::vector<std::string_view> schedules(kSchedules.size());
+  std::ranges::transform(kSchedules, schedules.begin(), ScheduleName);
+  CheckChoice("data.tokenizer", job.data().tokenizer(), {"bytes"}, problems);
+  CheckChoice("parallelism.schedule", job.parallelism().schedule(), schedules, problems);
+  CheckChoice("training.precision", job.training().precision(), {"fp32", "bf16", "fp16"}, problems);
+  CheckChoice("optimizer.name", job.optimizer().name(), {"adamw", "sgd"}, problems);
+  CheckChoice("optimizer.decay", job.optimizer().decay(), {"constant", "linear", "cosine", "wsd"},
+              problems);
+}
+
+void CheckPaths(v1::JobSpec& job, JobProblems& problems) {
+  for (const auto& [field, path] : JobPaths(job)) {
+    if (!CheckText(field, *path, kMaxPathBytes, problems) || path->starts_with('/')) continue;
+    problems.push_back(
+        {field, QuoteForMessage(*path) + (path->starts_with('~')
+                                              ? " starts with ~, which only a shell expands"
+                                              : " must be absolute outside a job file")});
+  }
+}
+
+void CheckListSize(const std::string& field, int size, JobProblems& problems) {
+  if (size <= kMaxListSize) return;
+  problems.push_back(
+      {field, absl::StrFormat("has %d entries; the limit is %d", size, kMaxListSize)});
+}
+
+void CheckPatterns(const std::string& field,
+                   const google::protobuf::RepeatedPtrField<std::string>& patterns,
+                   JobProblems& problems) {
+  CheckListSize(field, patterns.size(), problems);
+  for (int i = 0; i < patterns.size(); ++i) {
+    CheckText(ElementPath(field, i), patterns[i], kMaxLabelBytes, problems);
+  }
+}
+
+void ResolveSources(v1::DataSpec& data, JobProblems& problems) {
+  CheckListSize("data.train", data.train_size(), problems);
+  CheckListSize("data.validation", data.validation_size(), problems);
+  double total_weight = 0;
+  for (v1::DataSource& source : *data.mutable_train()) {
+    if (!source.has_weight()) source.set_weight(1);
+    total_weight += source.weight();
+  }
+  if (total_weight == 0) {
+    problems.push_back({"data.train", data.train().empty() ? "needs at least one source"
+                                                           : "needs a weight above zero"});
+  }
+  for (int i = 0; i < data.validation_size(); ++i) {
+    if (!data.validation(i).has_weight()) continue;
+    problems.push_back({FieldPath(ElementPath("data.validation", i), "weight"),
+                        "has no meaning here: validation covers each source once"});
+  }
+}
+
+void ResolveSamples(v1::JobSpec& job, const ModelShape& shape, JobProblems& problems) {
+  v1::DataSpec& data = *job.mutable_data();
+  if (Exceeds(data.sequence_length(), shape.positions)) {
+    problems.push_back(
+        {"data.sequence_length", absl::StrFormat("%d is more than the model's %d positions",
+                                                 data.sequence_length(), shape.positions)});
+  }
+  if (!data.has_mask_token_id()) data.set_mask_token_id(shape.vocabulary - 1);
+  if (job.model().has_bert() && Exceeds(data.mask_token_id() + 1, shape.vocabulary)) {
+    problems.push_back(
+        {"data.mask_token_id", absl::StrFormat("must be below the vocab_size of %d, not %d",
+                                               shape.vocabulary, data.mask_token_id())});
+  }
+}
+
+void CheckTraining(const v1::TrainingSpec& training, JobProblems& problems) {
+  if (!training.has_steps()) problems.push_back({"training.steps", "is required"});
+  if (training.partition_activations() && !training.recompute()) {
+    problems.push_back({"training.partition_activations", "needs training.recompute"});
+  }
+  const v1::LossScaleSpec& scale = training.loss_scale();
+  if (scale.has_initial() && scale.initial() < scale.minimum()) {
+    problems.push_back(
+        {"training.loss_scale.initial", absl::StrFormat("%g is below the minimum, which is %g",
+                                                        scale.initial(), scale.minimum())});
+  }
+  CheckPatterns("training.freeze", training.freeze(), problems);
+}
+
+void ResolveDecay(v1::OptimizerSpec& optimizer, int steps, JobProblems& problems) {
+  const int warmup = optimizer.warmup_steps();
+  if (!optimizer.has_decay_steps()) optimizer.set_decay_steps(steps);
+  const int end = optimizer.decay_steps();
+  if (!optimizer.has_stable_steps()) {
+    optimizer.set_stable_steps(std::max(warmup, static_cast<int>(int64_t{end} * 9 / 10)));
+  }
+  if (optimizer.decay() == "constant" || steps == 0) return;
+
+  // A job that ends during its warm-up has decay_steps below warmup_steps by default.
+  if (end < warmup && end < steps) {
+    problems.push_back({"optimizer.decay_steps",
+                        absl::StrFormat("%d is before the warm-up ends at step %d", end, warmup)});
+  }
+  const int stable = optimizer.stable_steps();
+  if (optimizer.decay() == "wsd" && (stable < warmup || stable > std::max(warmup, end))) {
+    problems.push_back(
+        {"optimizer.stable_steps",
+         absl::StrFormat("must be from warmup_steps to decay_steps, %d to %d, not %d", warmup,
+                         std::max(warmup, end), stable)});
+  }
+  if (optimizer.has_learning_rate() && optimizer.min_learning_rate() > optimizer.learning_rate()) {
+    problems.push_back({"optimizer.min_learning_rate",
+                        absl::StrFormat("%g is above learning_rate, which is %g",
+                                        optimizer.min_learning_rate(), optimizer.learning_rate())});
+  }
+}
+
+void CheckGroups(const v1::OptimizerSpec& optimizer, JobProblems& problems) {
+  CheckListSize("optimizer.groups", optimizer.groups_size(), problems);
+  for (int i = 0; i < optimizer.groups_size(); ++i) {
+    const std::string field = FieldPath(ElementPath("optimizer.groups", i), "match");
+    if (optimizer.groups(i).match().empty()) problems.push_back({field, "needs a pattern"});
+    CheckPatterns(field, optimizer.groups(i).match(), problems);
+  }
+}
+
+void CheckCheckpoint(const v1::CheckpointSpec& checkpoint, JobProblems& problems) {
+  if (checkpoint.every_steps() > 0 && checkpoint.directory().empty()) {
+    problems.push_back({"checkpoint.every_steps", "needs checkpoint.directory"});
+  }
+  if (checkpoint.weights_only() && checkpoint.resume_from().empty()) {
+    problems.push_back({"checkpoint.weights_only", "needs checkpoint.resume_from"});
+  }
+}
+
+JobProblems Resolve(v1::JobSpec& job) {
+  if (const size_t bytes = job.ByteSizeLong(); bytes > kMaxJobBytes) {
+    return {{"", absl::StrFormat("the job has %d bytes; the limit is %d", bytes, kMaxJobBytes)}};
+  }
+  // These sections apply even when left out, so they must exist to get their defaults.
+  job.mutable_data();
+  job.mutable_parallelism();
+  job.mutable_training()->mutable_loss_scale();
+  job.mutable_optimizer();
+
+  JobProblems problems;
+  ResolveNumbers(job, problems);
+  std::set<std::string> refused;
+  for (const JobProblem& problem : problems) refused.insert(problem.field);
+
+  JobProblems more;
+  if (!job.name().empty()) CheckText("name", job.name(), kMaxLabelBytes, more);
+  ResolveChoices(job, more);
+  const ModelShape shape = ResolveModel(*job.mutable_model(), more);
+  CheckPaths(job, more);
+  ResolveSources(*job.mutable_data(), more);
+  ResolveSamples(job, shape, more);
+  ResolveParallelism(job, shape, more);
+  CheckTraining(job.training(), more);
+  ResolveDecay(*job.mutable_optimizer(), job.training().steps(), more);
+  CheckGroups(job.optimizer(), more);
+  CheckCheckpoint(job.checkpoint(), more);
+  for (JobProblem& problem : more) {
+    if (!refused.contains(problem.field)) problems.push_back(std::move(problem));
+  }
+  return problems;
+}
+
+}  // namespace
+
+bool CheckText(std::string_view field, std::string_view text, size_t max_bytes,
+               JobProblems& problems) {
+  std::string fault;
+  if (text.empty()) {
+    fault = "must not be empty";
+  } else if (text.size() > max_bytes) {
+    fault = absl::StrFormat("has %d bytes; the limit is %d", text.size(), max_bytes);
+  } else if (!utf8_range::IsStructurallyValid(text)) {
+    fault = "is not UTF-8";
+  } else if (std::ranges::any_of(text, absl::ascii_iscntrl)) {
+    fault = QuoteForMessage(text) + " has a control character";
+  }
+  if (!fault.empty()) problems.push_back({std::string(field), fault});
+  return fault.empty();
+}
+
+absl::StatusOr<v1::JobSpec> ResolveJob(v1::JobSpec spec, JobProblems* problems) {
+  const JobProblems found = Resolve(spec);
+  if (found.empty()) return spec;
+  if (problems != nullptr) problems->insert(problems->end(), found.begin(), found.end());
+  return JobProblemsToStatus(found);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,42 @@
+// The parts of ResolveJob that relate fields to each other.
+//
+// They run after ResolveNumbers, so a size of zero is one that has been refused. They pass over any
+// rule that involves one, lest a single mistake be reported many times.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "common/job/problems.h"
+#include "common/plan/graph.h"
+#include "lockstep/v1/job.pb.h"
+
+namespace lockstep {
+
+// What the rest of the job has to fit. Zero stands for what a kind of model does not have.
+struct ModelShape {
+  int vocabulary = 0;
+  int heads = 0;
+  int key_value_heads = 0;
+  int intermediate = 0;
+  int positions = 0;
+  std::optional<Graph> blocks;  // None if they are at fault.
+};
+
+ModelShape ResolveModel(v1::ModelSpec& model, JobProblems& problems);
+
+void ResolveParallelism(v1::JobSpec& job, const ModelShape& shape, JobProblems& problems);
+
+// Checks a name, a pattern or a path: one line of UTF-8, not empty and not longer than `max_bytes`.
+bool CheckText(std::string_view field, std::string_view text, size_t max_bytes,
+               JobProblems& problems);
+
+// False if either size has been refused.
+inline bool LeavesRemainder(int64_t size, int64_t divisor) {
+  return divisor > 0 && size % divisor != 0;
+}
+
+inline bool Exceeds(int64_t size, int64_t limit) { return limit > 0 && size > limit; }
+
+}  // namespace lockstep
