@@ -215,8 +215,8 @@ class Decoder {
   void DecodeElement(const DocumentNode& node, const std::string& path, Message& message,
                      const FieldDescriptor& field) {
     const Reflection& reflection = *message.GetReflection();
-    const auto store = [&]<typename T>(std::optional<T> value, std::string_view wanted, auto set,
-                                       auto add) {
+    const auto store = [&]<typename T>(const std::optional<T>& value, std::string_view wanted,
+                                       auto set, auto add) {
       const bool valid = node.kind == Kind::kScalar && value.has_value();
       if (!valid) ReportMismatch(wanted, node, path);
       if (field.is_repeated()) {
