@@ -1,0 +1,31 @@
+// gRPC channels and servers with Lockstep's settings, and statuses across them.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "common/rpc/address.h"
+#include "grpcpp/support/status.h"
+
+namespace grpc {
+class Channel;
+class Server;
+class Service;
+}  // namespace grpc
+
+namespace lockstep {
+
+// Reconnects within a second or so, and notices a peer that has gone silent. Uses no proxy.
+std::shared_ptr<grpc::Channel> NewChannel(const Address& address);
+
+// Serves with the standard health service. `address` must be numeric; port 0 is replaced with the
+// one that was bound. Fails if another process listens there.
+absl::StatusOr<std::unique_ptr<grpc::Server>> StartServer(Address& address,
+                                                          std::span<grpc::Service* const> services);
+
+// Shortens a message that would not fit gRPC's metadata.
+grpc::Status ToGrpc(const absl::Status& status);
+absl::Status FromGrpc(const grpc::Status& status);
+
+}  // namespace lockstep
