@@ -1,0 +1,120 @@
+// What goes into the controller's state machine, and what comes out. All of it is plain data.
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "lockstep/v1/worker.pb.h"
+
+namespace lockstep {
+
+// Names one stream from a worker. A later stream has a larger number.
+using ConnectionId = int64_t;
+
+// Where a job's next attempt begins.
+struct StartPoint {
+  std::string checkpoint;  // Empty to start afresh.
+  int checkpoint_step = 0;
+  bool from_other_run = false;  // It is `checkpoint.resume_from`'s, not the job's own.
+  std::string directory_token;
+};
+
+// Steps whose checkpoints a rank has found to be damaged.
+struct DamagedSteps {
+  std::set<int> own;
+  std::set<int> other_run;
+};
+
+namespace event {
+
+// Time has passed.
+struct Tick {};
+
+struct Submit {
+  std::string job_id;  // Unused so far.
+  std::string request_id;
+  v1::JobSpec spec;  // Resolved.
+};
+
+struct Command {
+  enum Verb : uint8_t { kCancel, kForceCancel, kPause, kResume, kSave };
+  std::string job_id;
+  Verb verb = kCancel;
+};
+
+struct Report {
+  ConnectionId connection = 0;
+  v1::WorkerReport report;
+};
+
+struct Disconnected {
+  ConnectionId connection = 0;
+};
+
+// Answers task::Prepare.
+struct Prepared {
+  std::string job_id;
+  absl::StatusOr<StartPoint> start = StartPoint();
+  std::vector<v1::Checkpoint> checkpoints;
+  std::vector<std::string> warnings;
+};
+
+// Answers task::Commit.
+struct Committed {
+  std::string job_id;
+  int step = 0;
+  absl::StatusOr<std::string> folder;
+  std::vector<v1::Checkpoint> checkpoints;
+  std::vector<std::string> warnings;
+};
+
+}  // namespace event
+
+using Event = std::variant<event::Tick, event::Submit, event::Command, event::Report,
+                           event::Disconnected, event::Prepared, event::Committed>;
+
+namespace task {
+
+// Claim the job's directory unless it is held already, and find the checkpoint to start from.
+struct Prepare {
+  DamagedSteps damaged;
+};
+
+// Make a checkpoint of the ranks' results or else discard them, then apply retention.
+struct Commit {
+  std::vector<v1::SaveResult> results;  // By rank.
+  std::set<int> damaged;
+};
+
+// Let go of the job's directory.
+struct Release {};
+
+}  // namespace task
+
+// Work on the disk. The tasks of one directory must run in the order given.
+struct StorageTask {
+  std::string job_id;
+  v1::JobSpec spec;
+  std::variant<task::Prepare, task::Commit, task::Release> work;
+};
+
+struct Effects {
+  struct Assign {
+    ConnectionId connection = 0;
+    v1::Assignment assignment;
+  };
+
+  // The answer to a Submit or Command: the job's id, or why it was refused.
+  absl::StatusOr<std::string> answer = "";
+  std::vector<Assign> assignments;
+  std::vector<ConnectionId> disconnects;
+  std::vector<StorageTask> storage;
+  std::set<std::string> changed_jobs;
+  std::vector<std::string> log;
+};
+
+}  // namespace lockstep
