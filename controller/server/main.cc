@@ -1,0 +1,139 @@
+// lockstep-controller: queues jobs, gives them workers, and steers them step by step.
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <cerrno>
+#include <csignal>
+#include <filesystem>
+#include <iostream>
+#include <string>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/synchronization/notification.h"
+#include "common/base/command_line.h"
+#include "common/base/signals.h"
+#include "common/base/status_macros.h"
+#include "common/checkpoint/file_system.h"
+#include "controller/server/runtime.h"
+#include "controller/server/server.h"
+
+namespace lockstep {
+namespace {
+
+struct Flags {
+  std::string listen{kDefaultControllerAddress};
+  std::string state_dir;
+  std::string ports =
+      absl::StrCat(ControllerOptions().first_port, "-", ControllerOptions().last_port);
+  std::string worker_timeout = absl::FormatDuration(ControllerOptions().worker_timeout);
+  std::string stop_timeout = absl::FormatDuration(ControllerOptions().stop_timeout);
+  int max_restarts = ControllerOptions().max_restarts;
+  bool insecure = false;
+  bool quiet = false;
+};
+
+absl::StatusOr<absl::Duration> ParseTimeout(std::string_view flag, const std::string& text) {
+  absl::Duration timeout;
+  if (!absl::ParseDuration(text, &timeout) || timeout < absl::Milliseconds(100) ||
+      timeout > absl::Hours(24)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(flag, ": '", text, "' is not a duration from 100ms to 24h, such as 10s"));
+  }
+  return timeout;
+}
+
+absl::StatusOr<ControllerOptions> ParseOptions(const Flags& flags) {
+  ControllerOptions options{.max_restarts = flags.max_restarts};
+  const std::vector<std::string> ports = absl::StrSplit(flags.ports, absl::MaxSplits('-', 1));
+  if (!absl::SimpleAtoi(ports.front(), &options.first_port) ||
+      !absl::SimpleAtoi(ports.back(), &options.last_port) || options.first_port < 1 ||
+      options.last_port < options.first_port || options.last_port > kLastPort) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--rendezvous-ports: '", flags.ports, "' is not a range of ports, such as 29500-29599"));
+  }
+  ASSIGN_OR_RETURN(options.worker_timeout, ParseTimeout("--worker-timeout", flags.worker_timeout));
+  ASSIGN_OR_RETURN(options.stop_timeout, ParseTimeout("--stop-timeout", flags.stop_timeout));
+  return options;
+}
+
+// One number, because gRPC would settle for any one of a name's addresses.
+absl::StatusOr<Address> ListenAddress(const Flags& flags) {
+  ASSIGN_OR_RETURN(const Address named, ParseAddress("--listen", flags.listen));
+  ASSIGN_OR_RETURN(Address address, ResolveAddress(named));
+  if (!IsLoopback(address.host) && !flags.insecure) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--listen: whoever can reach ", flags.listen,
+        " could run jobs that read and write files as this user; add --insecure to accept that"));
+  }
+  return address;
+}
+
+absl::StatusOr<Descriptor> LockStateDirectory(const std::string& path) {
+  if (path.empty()) return Descriptor(-1);
+  const auto failure = [&](std::string_view why) {
+    return absl::FailedPreconditionError(absl::StrCat("--state-dir: ", path, ": ", why));
+  };
+  std::error_code error;
+  std::filesystem::create_directories(path, error);
+  if (error) return failure(error.message());
+  Descriptor lock(open((path + "/lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+  if (lock.get() < 0 || flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
+    return failure(errno == EWOULDBLOCK ? "another controller is using it"
+                                        : std::generic_category().message(errno));
+  }
+  return lock;
+}
+
+absl::Status Serve(const Flags& flags) {
+  ASSIGN_OR_RETURN(const ControllerOptions options, ParseOptions(flags));
+  ASSIGN_OR_RETURN(const Address address, ListenAddress(flags));
+  const absl::StatusOr<Descriptor> lock = LockStateDirectory(flags.state_dir);
+  if (!lock.ok()) {
+    return {lock.status().code(),
+            absl::StrCat("cannot serve on ", flags.listen, ": ", lock.status().message())};
+  }
+  BlockStopSignals();
+  (void)std::signal(SIGPIPE, SIG_IGN);
+  Runtime runtime(options, flags.quiet);
+  ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(address, runtime));
+  std::cout << kListeningPrefix << server->address().ToString() << '\n' << std::flush;
+
+  absl::Notification stop;
+  const StopSignalWatcher watcher([&] {
+    if (!stop.HasBeenNotified()) stop.Notify();
+  });
+  stop.WaitForNotification();
+  runtime.Freeze();
+  return absl::OkStatus();
+}
+
+int Main(int argc, char** argv) {
+  Flags flags;
+  CommandLine line("lockstep-controller",
+                   "Queues training jobs, gives them workers, and steers them step by step.",
+                   R"(Examples:
+  lockstep-controller --state-dir ~/.local/state/lockstep
+  lockstep-controller --listen 10.0.0.1:7470 --insecure --state-dir /var/lib/lockstep)");
+  line.root()
+      .Option("--listen", flags.listen, "HOST:PORT", "Where to serve; port 0 takes a free one")
+      .Option("--state-dir", flags.state_dir, "DIR", "The controller's own folder")
+      .Option("--rendezvous-ports", flags.ports, "FIRST-LAST", "Ports on which a job's ranks meet")
+      .Option("--worker-timeout", flags.worker_timeout, "TIME",
+              "A worker that is silent this long is lost")
+      .Option("--stop-timeout", flags.stop_timeout, "TIME",
+              "A cancelled job that is stuck this long ends without a save")
+      .Option("--max-restarts", flags.max_restarts, 0, 1'000'000,
+              "Restarts that a job may make without reaching a new checkpoint")
+      .Flag("--insecure", flags.insecure, "Allow an address that other machines can reach")
+      .Flag("--quiet", flags.quiet, "Log only errors")
+      .Action([&] { return Serve(flags); });
+  return line.Run(argc, argv);
+}
+
+}  // namespace
+}  // namespace lockstep
+
+int main(int argc, char** argv) { return lockstep::Main(argc, argv); }

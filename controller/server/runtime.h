@@ -1,0 +1,81 @@
+// Runs the state machine: gives it the time and one event after another, and carries out its
+// effects. Thread-safe, and free of gRPC.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "controller/core/controller.h"
+#include "controller/server/storage.h"
+#include "lockstep/v1/controller.pb.h"
+
+namespace lockstep {
+
+// The controller's end of a worker's stream. Neither call may block or call the runtime.
+class WorkerConnection {
+ public:
+  virtual ~WorkerConnection() = default;
+
+  virtual void Send(v1::Assignment assignment) = 0;
+  virtual void Cancel() = 0;
+};
+
+class Runtime {
+ public:
+  static constexpr size_t kMaxWatchers = 256;
+  static constexpr int kDefaultPageSize = 100;
+
+  Runtime(const ControllerOptions& options, bool quiet);
+  ~Runtime();
+
+  // The connection is used until Detach returns.
+  ConnectionId Attach(WorkerConnection& connection);
+  void Report(ConnectionId connection, v1::WorkerReport report);
+  void Detach(ConnectionId connection);
+
+  absl::StatusOr<v1::Job> SubmitJob(const v1::SubmitJobRequest& request);
+  absl::StatusOr<v1::Job> Command(event::Command command);
+  absl::StatusOr<v1::Job> GetJob(const std::string& id);
+  absl::StatusOr<v1::ListJobsResponse> ListJobs(const v1::ListJobsRequest& request);
+  v1::ListWorkersResponse ListWorkers();
+  // Calls `send` with the job now and after changes, until the job has ended, `send` gives false or
+  // `cancelled` gives true.
+  absl::Status WatchJob(const v1::WatchJobRequest& request,
+                        const std::function<bool(const v1::Job&)>& send,
+                        const std::function<bool()>& cancelled);
+
+  // Ignores all further events, so that shutting down does not look like losing every worker.
+  void Freeze();
+
+ private:
+  struct Watcher {
+    bool changed = true;
+    std::condition_variable wake;
+  };
+
+  void Post(Event event);
+  // These two need `mutex_`.
+  absl::StatusOr<std::string> Apply(Event event);
+  absl::StatusOr<v1::Job> Describe(const absl::StatusOr<std::string>& id) const;
+
+  const bool quiet_;
+  const absl::Time start_time_;
+  const std::chrono::steady_clock::time_point start_;
+
+  std::mutex mutex_;
+  Controller controller_;
+  bool frozen_ = false;
+  ConnectionId last_connection_ = 0;
+  std::map<ConnectionId, WorkerConnection*> connections_;
+  std::multimap<std::string, Watcher*> watchers_;  // By job.
+
+  Storage storage_;
+  std::jthread ticker_;
+};
+
+}  // namespace lockstep

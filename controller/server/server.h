@@ -1,0 +1,25 @@
+// The controller's gRPC services, for users and for workers.
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "common/rpc/address.h"
+
+namespace lockstep {
+
+class Runtime;
+
+// Serves until it is destroyed.
+class Server {
+ public:
+  // `address` must be numeric, and `runtime` must outlive the result.
+  static absl::StatusOr<std::unique_ptr<Server>> Start(const Address& address, Runtime& runtime);
+
+  virtual ~Server() = default;
+
+  // With the port that was bound.
+  virtual const Address& address() const = 0;
+};
+
+}  // namespace lockstep
