@@ -1,0 +1,17 @@
+// The worker's stream to its controller.
+#pragma once
+
+#include <stop_token>
+
+#include "absl/status/status.h"
+#include "common/rpc/address.h"
+#include "worker/daemon/agent.h"
+
+namespace lockstep {
+
+// Carries the agent's reports and assignments, and reconnects for as long as it takes. Returns when
+// stopped, or with an error if whatever answers at the address refuses this worker.
+absl::Status StayConnected(const Address& controller, Agent& agent, bool quiet,
+                           const std::stop_token& stop);
+
+}  // namespace lockstep
