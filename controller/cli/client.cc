@@ -1,0 +1,118 @@
+#include "controller/cli/client.h"
+
+#include <chrono>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/log.h"
+#include "common/base/status_macros.h"
+#include "common/rpc/transport.h"
+#include "grpcpp/channel.h"
+#include "lockstep/v1/controller.grpc.pb.h"
+
+namespace lockstep {
+namespace {
+
+using Stub = v1::ControllerService::Stub;
+
+constexpr auto kCallTimeout = std::chrono::seconds(30);
+
+template <typename Request>
+Request About(const std::string& id) {
+  Request request;
+  request.set_id(Printable(id));
+  return request;
+}
+
+}  // namespace
+
+struct Client::Connection {
+  explicit Connection(const Address& controller)
+      : address(controller), stub(NewChannel(controller)) {}
+
+  absl::Status Explain(const grpc::Status& result) const {
+    absl::Status status = FromGrpc(result);
+    if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status) &&
+        !absl::IsCancelled(status)) {
+      return status;
+    }
+    return absl::UnavailableError(absl::StrCat("no answer from a controller at ",
+                                               address.ToString(), ": ", status.message()));
+  }
+
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                             Response*),
+                                const Request& request) {
+    grpc::ClientContext context;
+    context.set_deadline(std::chrono::system_clock::now() + kCallTimeout);
+    Response response;
+    RETURN_IF_ERROR(Explain((stub.*method)(&context, request, &response)));
+    return response;
+  }
+
+  Address address;
+  Stub stub;
+};
+
+Client::Client(const Address& controller) : connection_(std::make_unique<Connection>(controller)) {}
+
+Client::~Client() = default;
+
+absl::StatusOr<v1::Job> Client::Submit(const v1::SubmitJobRequest& request) const {
+  return connection_->Call(&Stub::SubmitJob, request);
+}
+
+absl::StatusOr<v1::Job> Client::Get(const std::string& id) const {
+  return connection_->Call(&Stub::GetJob, About<v1::GetJobRequest>(id));
+}
+
+absl::StatusOr<v1::Job> Client::Cancel(const std::string& id, bool force) const {
+  auto request = About<v1::CancelJobRequest>(id);
+  request.set_force(force);
+  return connection_->Call(&Stub::CancelJob, request);
+}
+
+absl::StatusOr<v1::Job> Client::Pause(const std::string& id) const {
+  return connection_->Call(&Stub::PauseJob, About<v1::PauseJobRequest>(id));
+}
+
+absl::StatusOr<v1::Job> Client::Resume(const std::string& id) const {
+  return connection_->Call(&Stub::ResumeJob, About<v1::ResumeJobRequest>(id));
+}
+
+absl::StatusOr<v1::Job> Client::Save(const std::string& id) const {
+  return connection_->Call(&Stub::SaveCheckpoint, About<v1::SaveCheckpointRequest>(id));
+}
+
+absl::StatusOr<v1::ListJobsResponse> Client::ListJobs() const {
+  v1::ListJobsResponse all;
+  v1::ListJobsRequest request;
+  do {
+    ASSIGN_OR_RETURN(const v1::ListJobsResponse page, connection_->Call(&Stub::ListJobs, request));
+    all.mutable_jobs()->MergeFrom(page.jobs());
+    request.set_page_token(page.next_page_token());
+  } while (!request.page_token().empty());
+  return all;
+}
+
+absl::StatusOr<v1::ListWorkersResponse> Client::ListWorkers() const {
+  return connection_->Call(&Stub::ListWorkers, v1::ListWorkersRequest());
+}
+
+absl::StatusOr<v1::Job> Client::Watch(
+    const v1::WatchJobRequest& request,
+    const std::function<bool(const v1::Job&)>& keep_watching) const {
+  grpc::ClientContext context;
+  const auto stream = connection_->stub.WatchJob(&context, request);
+  v1::Job job;
+  bool satisfied = false;
+  while (!satisfied && stream->Read(&job)) satisfied = !keep_watching(job) || job.has_end_time();
+  if (satisfied) context.TryCancel();
+  const grpc::Status status = stream->Finish();
+  if (satisfied) return job;
+  return connection_->Explain(
+      status.ok() ? grpc::Status(grpc::StatusCode::UNAVAILABLE, "it is shutting down") : status);
+}
+
+}  // namespace lockstep

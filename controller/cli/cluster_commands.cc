@@ -1,0 +1,152 @@
+#include "controller/cli/cluster_commands.h"
+
+#include <functional>
+#include <iostream>
+#include <memory>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/str_cat.h"
+#include "common/base/log.h"
+#include "common/base/status_macros.h"
+#include "common/job/reader.h"
+#include "controller/cli/client.h"
+#include "controller/cli/follow.h"
+#include "controller/cli/format.h"
+
+namespace lockstep {
+namespace {
+
+absl::StatusOr<std::unique_ptr<Client>> Connect(const ClusterOptions& options) {
+  ASSIGN_OR_RETURN(const Address address, ParseAddress("--controller", options.controller));
+  return std::make_unique<Client>(address);
+}
+
+void Print(const ClusterOptions& options, const google::protobuf::Message& message,
+           const std::string& text) {
+  std::cout << (options.json ? ToJson(message) + "\n" : text) << std::flush;
+}
+
+void PrintState(const ClusterOptions& options, const v1::Job& job) {
+  Print(options, job,
+        absl::StrCat(job.id(), " is at step ", job.step(), ", ", FormatState(job), "\n"));
+}
+
+absl::StatusOr<v1::Job> WatchWhile(const Client& client, const std::string& id,
+                                   const std::function<bool(const v1::Job&)>& keep_watching) {
+  v1::WatchJobRequest request;
+  request.set_id(Printable(id));
+  return client.Watch(request, keep_watching);
+}
+
+// The job once a command has taken effect, which it has not while `under_way`.
+absl::StatusOr<v1::Job> Settle(const ClusterOptions& options, const Client& client, v1::Job job,
+                               const std::function<bool(const v1::Job&)>& under_way) {
+  if (options.no_wait || job.has_end_time() || !under_way(job)) return job;
+  return WatchWhile(client, job.id(), under_way);
+}
+
+}  // namespace
+
+absl::Status RunSubmit(const ClusterOptions& options) {
+  if (options.wait && options.validate_only) {
+    return absl::InvalidArgumentError("--wait: there is no job to wait for with --validate-only");
+  }
+  v1::SubmitJobRequest request;
+  ASSIGN_OR_RETURN(*request.mutable_spec(), ReadJobFile(options.job_file));
+  request.set_request_id(Printable(options.request_id));
+  request.set_validate_only(options.validate_only);
+  ASSIGN_OR_RETURN(const auto client, Connect(options));
+  ASSIGN_OR_RETURN(v1::Job job, client->Submit(request));
+  if (!options.wait) {
+    Print(options, job, options.validate_only ? "The job is valid.\n" : job.id() + "\n");
+    return absl::OkStatus();
+  }
+  if (!options.json) std::cout << job.id() << '\n' << std::flush;
+  JobDisplay display(/*progress=*/!options.json);
+  ASSIGN_OR_RETURN(job, WatchWhile(*client, job.id(), [&](const v1::Job& update) {
+                     display.Show(update);
+                     return true;
+                   }));
+  Print(options, job, "");
+  return JobOutcome(job);
+}
+
+absl::Status RunStatus(const ClusterOptions& options) {
+  ASSIGN_OR_RETURN(const auto client, Connect(options));
+  if (options.id.empty()) {
+    ASSIGN_OR_RETURN(const v1::ListJobsResponse jobs, client->ListJobs());
+    Print(options, jobs, FormatJobs(jobs));
+  } else {
+    ASSIGN_OR_RETURN(const v1::Job job, client->Get(options.id));
+    Print(options, job, FormatJob(job));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RunWatch(const ClusterOptions& options) {
+  ASSIGN_OR_RETURN(const auto client, Connect(options));
+  JobDisplay display(/*progress=*/!options.json);
+  ASSIGN_OR_RETURN(const v1::Job job, WatchWhile(*client, options.id, [&](const v1::Job& update) {
+                     display.Show(update);
+                     Print(options, update, "");
+                     return true;
+                   }));
+  return JobOutcome(job);
+}
+
+absl::Status RunWorkers(const ClusterOptions& options) {
+  ASSIGN_OR_RETURN(const auto client, Connect(options));
+  ASSIGN_OR_RETURN(const v1::ListWorkersResponse workers, client->ListWorkers());
+  Print(options, workers, FormatWorkers(workers));
+  return absl::OkStatus();
+}
+
+absl::Status RunCheckpoint(const ClusterOptions& options) {
+  ASSIGN_OR_RETURN(const auto client, Connect(options));
+  ASSIGN_OR_RETURN(v1::Job job, client->Save(options.id));
+  const int step = job.saving_steps().empty() ? job.step() : *job.saving_steps().rbegin();
+  if (options.no_wait) {
+    Print(options, job, absl::StrCat(job.id(), " saves at step ", step, "\n"));
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(job, Settle(options, *client, job, [step](const v1::Job& update) {
+                     return absl::c_linear_search(update.saving_steps(), step);
+                   }));
+  for (const v1::Checkpoint& checkpoint : job.checkpoints()) {
+    // Retention may have replaced it with a later one already.
+    if (checkpoint.step() < step) continue;
+    Print(options, job, Printable(checkpoint.path()) + "\n");
+    return absl::OkStatus();
+  }
+  return absl::AbortedError(absl::StrCat(job.id(), " has no checkpoint of step ", step, ": ",
+                                         job.warning().empty() ? FormatState(job) : job.warning()));
+}
+
+absl::Status RunPause(const ClusterOptions& options) {
+  ASSIGN_OR_RETURN(const auto client, Connect(options));
+  ASSIGN_OR_RETURN(v1::Job job, client->Pause(options.id));
+  ASSIGN_OR_RETURN(job, Settle(options, *client, job, [](const v1::Job& update) {
+                     return update.pause_requested() && update.state() != v1::Job::PAUSED;
+                   }));
+  PrintState(options, job);
+  if (job.has_end_time()) return JobOutcome(job);
+  return options.no_wait || job.warning().empty() ? absl::OkStatus()
+                                                  : absl::AbortedError(job.warning());
+}
+
+absl::Status RunResume(const ClusterOptions& options) {
+  ASSIGN_OR_RETURN(const auto client, Connect(options));
+  ASSIGN_OR_RETURN(const v1::Job job, client->Resume(options.id));
+  PrintState(options, job);
+  return absl::OkStatus();
+}
+
+absl::Status RunCancel(const ClusterOptions& options) {
+  ASSIGN_OR_RETURN(const auto client, Connect(options));
+  ASSIGN_OR_RETURN(v1::Job job, client->Cancel(options.id, options.force));
+  ASSIGN_OR_RETURN(job, Settle(options, *client, job, [](const v1::Job&) { return true; }));
+  PrintState(options, job);
+  return job.error().empty() ? absl::OkStatus() : JobOutcome(job);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,33 @@
+// The commands that talk to a running controller.
+#pragma once
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "common/rpc/address.h"
+
+namespace lockstep {
+
+// Each command reads the fields that it has flags for.
+struct ClusterOptions {
+  std::string controller{kDefaultControllerAddress};
+  bool json = false;
+  std::string id;
+  std::string job_file;
+  std::string request_id;
+  bool validate_only = false;
+  bool wait = false;
+  bool no_wait = false;
+  bool force = false;
+};
+
+absl::Status RunSubmit(const ClusterOptions& options);
+absl::Status RunStatus(const ClusterOptions& options);
+absl::Status RunWatch(const ClusterOptions& options);
+absl::Status RunWorkers(const ClusterOptions& options);
+absl::Status RunCheckpoint(const ClusterOptions& options);
+absl::Status RunPause(const ClusterOptions& options);
+absl::Status RunResume(const ClusterOptions& options);
+absl::Status RunCancel(const ClusterOptions& options);
+
+}  // namespace lockstep

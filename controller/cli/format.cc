@@ -1,0 +1,151 @@
+#include "controller/cli/format.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/time.h"
+#include "common/base/log.h"
+#include "google/protobuf/json/json.h"
+
+namespace lockstep {
+namespace {
+
+using Row = std::vector<std::string>;
+
+constexpr int kBarWidth = 20;
+constexpr double kLongestEstimateSeconds = 1e9;
+
+std::string FormatTable(std::vector<Row> rows) {
+  std::vector<int> widths(rows.front().size());
+  for (Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      row[i] = Printable(row[i]);
+      widths[i] = std::max(widths[i], static_cast<int>(row[i].size()));
+    }
+  }
+  std::string text;
+  for (const Row& row : rows) {
+    std::string line;
+    for (size_t i = 0; i < row.size(); ++i)
+      absl::StrAppendFormat(&line, "%-*s  ", widths[i], row[i]);
+    absl::StrAppend(&text, absl::StripTrailingAsciiWhitespace(line), "\n");
+  }
+  return text;
+}
+
+std::string FormatClock(double seconds) {
+  const auto total = static_cast<int64_t>(std::min(seconds + 0.5, kLongestEstimateSeconds));
+  return total < 3600 ? absl::StrFormat("%d:%02d", total / 60, total % 60)
+                      : absl::StrFormat("%d:%02d:%02d", total / 3600, total / 60 % 60, total % 60);
+}
+
+std::string FormatTime(const google::protobuf::Timestamp& time) {
+  return absl::FormatTime("%Y-%m-%d %H:%M:%S", absl::FromUnixSeconds(time.seconds()),
+                          absl::LocalTimeZone());
+}
+
+std::string FormatStep(const v1::Job& job) {
+  return absl::StrCat(job.step(), "/", job.total_steps());
+}
+
+std::string FormatLoss(double loss) { return absl::StrFormat("%.4f", loss); }
+
+std::vector<Row> Summary(const v1::Job& job) {
+  const v1::ParallelismSpec& layout = job.spec().parallelism();
+  std::vector<Row> rows = {
+      {"Job", absl::StrCat(job.id(), " ", job.name())},
+      {"State", FormatState(job)},
+      {"Layout", absl::StrFormat("tp=%d dp=%d pp=%d", layout.tp(), layout.dp(), layout.pp())},
+      {"Step", FormatStep(job)},
+  };
+  if (job.has_loss()) {
+    rows.push_back({"Loss", FormatLoss(job.loss())});
+    rows.push_back({"Tokens/s", absl::StrFormat("%.0f", job.tokens_per_second())});
+  }
+  if (job.has_validation_loss()) rows.push_back({"Validation", FormatLoss(job.validation_loss())});
+  rows.push_back({"Restarts", absl::StrCat(job.restarts())});
+  if (!job.checkpoints().empty())
+    rows.push_back({"Checkpoint", job.checkpoints().rbegin()->path()});
+  if (!job.warning().empty()) rows.push_back({"Warning", job.warning()});
+  if (!job.error().empty()) rows.push_back({"Error", job.error()});
+  return rows;
+}
+
+}  // namespace
+
+std::string ToJson(const google::protobuf::Message& message) {
+  google::protobuf::json::PrintOptions options;
+  options.always_print_fields_with_no_presence = true;
+  options.preserve_proto_field_names = true;
+  std::string json;
+  const absl::Status status = google::protobuf::json::MessageToJsonString(message, &json, options);
+  // It fails only for values that no valid job holds, such as NaN among a block's options.
+  return status.ok() ? json : "null";
+}
+
+std::string FormatState(const v1::Job& job) {
+  return absl::StrCat(v1::Job::State_Name(job.state()), job.detail().empty() ? "" : ": ",
+                      Printable(job.detail()));
+}
+
+std::string FormatJob(const v1::Job& job) {
+  std::string text = FormatTable(Summary(job));
+  std::vector<Row> ranks = {
+      {"RANK", "PP", "DP", "TP", "WORKER", "HOST", "DEVICE", "THREADS", "STEP"}};
+  for (const v1::Rank& rank : job.ranks()) {
+    ranks.push_back({absl::StrCat(rank.rank()), absl::StrCat(rank.pp()), absl::StrCat(rank.dp()),
+                     absl::StrCat(rank.tp()), rank.worker(), rank.host(), rank.device(),
+                     absl::StrCat(rank.threads()), absl::StrCat(rank.step())});
+  }
+  if (!job.ranks().empty()) absl::StrAppend(&text, "\n", FormatTable(ranks));
+  std::vector<Row> events = {{"TIME", "EVENT"}};
+  for (const v1::JobEvent& event : job.events()) {
+    events.push_back({FormatTime(event.time()), event.message()});
+  }
+  return absl::StrCat(text, "\n", FormatTable(events));
+}
+
+std::string FormatJobs(const v1::ListJobsResponse& jobs) {
+  if (jobs.jobs().empty()) return "No jobs.\n";
+  std::vector<Row> rows = {{"ID", "NAME", "STEP", "LOSS", "RESTARTS", "SUBMITTED", "STATE"}};
+  for (const v1::Job& job : jobs.jobs()) {
+    rows.push_back({job.id(), job.name(), FormatStep(job),
+                    job.has_loss() ? FormatLoss(job.loss()) : "-", absl::StrCat(job.restarts()),
+                    FormatTime(job.create_time()), FormatState(job)});
+  }
+  return FormatTable(rows);
+}
+
+std::string FormatWorkers(const v1::ListWorkersResponse& workers) {
+  if (workers.workers().empty()) return "No workers are connected.\n";
+  std::vector<Row> rows = {{"NAME", "HOST", "ADDRESS", "DEVICE", "STATE", "JOB", "RANK"}};
+  for (const v1::Worker& worker : workers.workers()) {
+    rows.push_back({worker.name(), worker.host(), worker.address(), worker.device(),
+                    std::string(v1::Worker::State_Name(worker.state())),
+                    worker.has_rank() ? worker.job_id() : "-",
+                    worker.has_rank() ? absl::StrCat(worker.rank()) : "-"});
+  }
+  return FormatTable(rows);
+}
+
+std::string FormatProgress(const v1::Job& job, double tokens_per_second) {
+  const int total = std::max({job.total_steps(), job.step(), 1});
+  const auto filled = static_cast<size_t>(int64_t{kBarWidth} * job.step() / total);
+  std::string line = absl::StrFormat("[%s%s] step %s  loss %s", std::string(filled, '#'),
+                                     std::string(kBarWidth - filled, '.'), FormatStep(job),
+                                     FormatLoss(job.loss()));
+  if (tokens_per_second > 0) {
+    const double tokens_left = static_cast<double>(total - job.step()) *
+                               job.spec().training().global_batch_size() *
+                               job.spec().data().sequence_length();
+    absl::StrAppendFormat(&line, "  %.0f tokens/s  %s left", tokens_per_second,
+                          FormatClock(tokens_left / tokens_per_second));
+  }
+  return line;
+}
+
+}  // namespace lockstep

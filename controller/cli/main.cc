@@ -1,0 +1,105 @@
+// lockstep: runs jobs, steers them on a cluster, and looks into schedules and checkpoints.
+#include <iostream>
+#include <string>
+
+#include "common/base/command_line.h"
+#include "controller/cli/cluster_commands.h"
+#include "controller/cli/inspect_command.h"
+#include "controller/cli/run_command.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+constexpr const char* kJsonHelp = "Print JSON";
+constexpr const char* kJobHelp = "A job file, in YAML or JSON";
+
+void AddRun(CommandLine& line, RunOptions& options) {
+  line.Add("run", "Run a job on this machine, with a private controller and workers",
+           R"(Ctrl-C saves a checkpoint and stops; running the job again continues from it.
+
+Examples:
+  lockstep run job.yaml
+  lockstep run job.yaml --metrics steps.jsonl --threads 4)")
+      .Option("JOB", options.job_file, "", kJobHelp)
+      .Required()
+      .Option("--metrics", options.metrics_file, "FILE", "Write a JSON line for each step")
+      .Option("--threads", options.threads, 1, kMaxThreads,
+              "Threads for each worker (default: a share of the cores)")
+      .Option("--device", options.device, "DEVICE", "auto, cpu, or cuda for one GPU a worker")
+      .Option("--worker", options.worker_program, "PATH",
+              "A worker program of your own (default: the lockstep-worker beside this one)")
+      .Flag("--json", options.json, "Print the ended job as JSON, and no progress")
+      .Action([&] { return RunLocally(options); });
+}
+
+void AddClusterCommands(CommandLine& line, ClusterOptions& options) {
+  const auto add = [&](const std::string& name, const std::string& summary,
+                       const std::string& example, absl::Status (*run)(const ClusterOptions&)) {
+    CommandLine::Command command = line.Add(name, summary, "Example:\n  " + example);
+    command.Option("--controller", options.controller, "HOST:PORT", "The controller")
+        .FromEnvironment("LOCKSTEP_CONTROLLER")
+        .Flag("--json", options.json, kJsonHelp)
+        .Action([&options, run] { return run(options); });
+    return command;
+  };
+  const auto add_for_job = [&](const std::string& name, const std::string& summary,
+                               absl::Status (*run)(const ClusterOptions&)) {
+    return add(name, summary, "lockstep " + name + " job-3f9c01d2ab", run)
+        .Option("ID", options.id, "", "The job")
+        .Required();
+  };
+  const std::string no_wait = "Return before it has taken effect";
+
+  add("submit", "Queue a job and print its id", "id=$(lockstep submit job.yaml)", RunSubmit)
+      .Option("JOB", options.job_file, "", kJobHelp)
+      .Required()
+      .Flag("--wait", options.wait, "Then watch it until it ends")
+      .Flag("--validate-only", options.validate_only, "Only ask whether it would be accepted")
+      .Option("--request-id", options.request_id, "TEXT",
+              "Submit only once, however often repeated");
+  add("status", "List the jobs, or show one", "lockstep status job-3f9c01d2ab --json", RunStatus)
+      .Option("ID", options.id, "", "The job");
+  add_for_job("watch", "Show a job's progress until it ends", RunWatch);
+  add("workers", "List the connected workers", "lockstep workers --controller head:7470",
+      RunWorkers);
+  add_for_job("checkpoint", "Save a running job now, and print the folder", RunCheckpoint)
+      .Flag("--no-wait", options.no_wait, no_wait);
+  add_for_job("pause", "Save a job and hold it, on its workers", RunPause)
+      .Flag("--no-wait", options.no_wait, no_wait);
+  add_for_job("resume", "Let a paused job go on", RunResume);
+  add_for_job("cancel", "Save a job and end it", RunCancel)
+      .Flag("--force", options.force, "End it at once, without a save")
+      .Flag("--no-wait", options.no_wait, no_wait);
+}
+
+void AddInspect(CommandLine& line, InspectOptions& options) {
+  line.Add("inspect", "List a checkpoint and verify it", "Example:\n  lockstep inspect out/run")
+      .Option("CHECKPOINT", options.checkpoint, "", "A run's directory, or one checkpoint's folder")
+      .Required()
+      .Flag("--json", options.json, kJsonHelp)
+      .Action([&] { return RunInspect(options, std::cout); });
+}
+
+int Main(int argc, char** argv) {
+  CommandLine line(
+      "lockstep", "Trains language models across many devices.",
+      R"(Exit status: 0 success, 1 the job or operation failed, 2 bad usage or an invalid job.
+
+Examples:
+  lockstep run job.yaml
+  lockstep submit job.yaml --wait --controller head:7470
+  lockstep cancel --help)");
+  RunOptions run;
+  ClusterOptions cluster;
+  InspectOptions inspect;
+  AddRun(line, run);
+  AddClusterCommands(line, cluster);
+  AddInspect(line, inspect);
+  return line.Run(argc, argv);
+}
+
+}  // namespace
+}  // namespace lockstep
+
+int main(int argc, char** argv) { return lockstep::Main(argc, argv); }

@@ -1,0 +1,130 @@
+#include "controller/cli/run_command.h"
+
+#include <atomic>
+#include <filesystem>
+#include <future>
+#include <iostream>
+#include <optional>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "common/base/signals.h"
+#include "common/base/status_macros.h"
+#include "common/job/job.h"
+#include "common/job/problems.h"
+#include "common/job/reader.h"
+#include "controller/cli/follow.h"
+#include "controller/cli/format.h"
+#include "controller/cli/local_cluster.h"
+#include "controller/cli/metrics_file.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kMaxLocalWorkers = 64;
+constexpr auto kSupervisionInterval = std::chrono::milliseconds(100);
+
+absl::StatusOr<LocalClusterOptions> PlanCluster(const RunOptions& options, const v1::JobSpec& job) {
+  if (options.device != "auto" && options.device != "cpu" && options.device != "cuda") {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--device: '", options.device,
+                     "' is not auto, cpu or cuda; CUDA_VISIBLE_DEVICES chooses among GPUs"));
+  }
+  const int workers = JobMesh(job).size();
+  if (workers > kMaxLocalWorkers) {
+    return absl::InvalidArgumentError(absl::StrCat("parallelism: the job needs ", workers,
+                                                   " workers, and `lockstep run` starts at most ",
+                                                   kMaxLocalWorkers));
+  }
+  std::error_code error;
+  const std::filesystem::path folder =
+      std::filesystem::read_symlink("/proc/self/exe", error).parent_path();
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot find this program's folder");
+  return LocalClusterOptions{.controller_program = folder / "lockstep-controller",
+                             .worker_program = options.worker_program.empty()
+                                                   ? (folder / "lockstep-worker").string()
+                                                   : options.worker_program,
+                             .workers = workers,
+                             .device = options.device,
+                             .threads = options.threads};
+}
+
+// A shared controller would wait for a worker that has them, but no other worker will come here.
+absl::Status CheckBlockKinds(const v1::JobSpec& job, const Client& client) {
+  ASSIGN_OR_RETURN(const v1::ListWorkersResponse list, client.ListWorkers());
+  if (list.workers().empty()) return absl::OkStatus();
+  const auto& kinds = list.workers(0).block_kinds();
+  std::vector<JobProblem> problems;
+  for (int i = 0; i < job.model().graph().blocks_size(); ++i) {
+    const std::string& kind = job.model().graph().blocks(i).kind();
+    if (absl::c_linear_search(kinds, kind)) continue;
+    problems.push_back({absl::StrCat("model.graph.blocks[", i, "].kind"),
+                        absl::StrCat("the worker has no kind '", kind, "', only ",
+                                     absl::StrJoin(kinds, ", "), "; --worker runs another one")});
+  }
+  return JobProblemsToStatus(problems);
+}
+
+// Follows the job to its end. If the metrics cannot be written, training is worth more: it goes on,
+// and the error comes last.
+absl::Status Follow(const Client& client, const std::string& id, bool json,
+                    std::optional<MetricsFile>& metrics) {
+  v1::WatchJobRequest request;
+  request.set_id(id);
+  request.set_after_step(0);
+  absl::Status written;
+  JobDisplay display(/*progress=*/!json);
+  ASSIGN_OR_RETURN(const v1::Job job, client.Watch(request, [&](const v1::Job& update) {
+    for (const v1::StepMetrics& step : update.metrics()) {
+      if (metrics && written.ok()) written = metrics->Write(step);
+    }
+    display.Show(update);
+    return true;
+  }));
+  if (json) std::cout << ToJson(job) << '\n';
+  RETURN_IF_ERROR(JobOutcome(job));
+  return written;
+}
+
+// Stays on this thread, because a worker dies with the thread that started it.
+absl::Status Supervise(LocalCluster& cluster, const std::string& id,
+                       std::future<absl::Status> outcome, const std::atomic<int>& signals) {
+  absl::Status staffed;
+  int handled = 0;
+  while (outcome.wait_for(kSupervisionInterval) != std::future_status::ready) {
+    if (staffed.ok()) staffed = cluster.ReplaceDeadWorkers();
+    if (handled == signals && staffed.ok()) continue;
+    handled = signals;
+    if (handled == 1) std::cerr << "\nStopping; interrupt again to stop without a save.\n";
+    cluster.client().Cancel(id, /*force=*/handled > 1 || !staffed.ok()).IgnoreError();
+  }
+  RETURN_IF_ERROR(staffed);
+  RETURN_IF_ERROR(outcome.get());
+  cluster.AwaitIdleWorkers();
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status RunLocally(const RunOptions& options) {
+  v1::SubmitJobRequest request;
+  ASSIGN_OR_RETURN(*request.mutable_spec(), ReadJobFile(options.job_file));
+  ASSIGN_OR_RETURN(const LocalClusterOptions plan, PlanCluster(options, request.spec()));
+  std::optional<MetricsFile> metrics;
+  if (!options.metrics_file.empty()) {
+    ASSIGN_OR_RETURN(metrics, MetricsFile::Open(options.metrics_file));
+  }
+
+  BlockStopSignals();
+  std::atomic<int> signals = 0;
+  const StopSignalWatcher watcher([&] { ++signals; });
+  ASSIGN_OR_RETURN(const auto cluster, LocalCluster::Start(plan, [&] { return signals > 0; }));
+  const Client& client = cluster->client();
+  RETURN_IF_ERROR(CheckBlockKinds(request.spec(), client));
+  ASSIGN_OR_RETURN(const v1::Job job, client.Submit(request));
+  const auto follow = [&] { return Follow(client, job.id(), options.json, metrics); };
+  return Supervise(*cluster, job.id(), std::async(std::launch::async, follow), signals);
+}
+
+}  // namespace lockstep
