@@ -44,6 +44,6 @@ def included(file: Path, folders: Sequence[Path]) -> dict[str, Path | None]:
     return found
 
 
-def mixes_torch_and_grpc(file: Path, root: Path = ROOT) -> bool:
-    names = included(root / file, [root])
+def mixes_torch_and_grpc(file: Path) -> bool:
+    names = included(ROOT / file, [ROOT])
     return any(map(_TORCH.search, names)) and any(map(_GRPC.search, names))

@@ -24,12 +24,12 @@ def _toolchain_flags(compiler: str) -> list[str]:
     return [f"--sysroot={sysroot}", "-nostdinc++", *(f"-isystem{folder}" for folder in folders)]
 
 
-def fingerprint(source: Path, command: CompileCommand, version: str, root: Path = ROOT) -> str:
+def _fingerprint(source: Path, command: CompileCommand, version: str) -> str:
     """Covers everything that decides the result, and not where the checkout is."""
-    headers = included(root / source, command.header_folders)
-    files = {str(source): root / source} | {name: path for name, path in headers.items() if path}
+    headers = included(ROOT / source, command.header_folders)
+    files = {str(source): ROOT / source} | {name: path for name, path in headers.items() if path}
     for folder in source.parents:
-        if (config := root / folder / ".clang-tidy").is_file():
+        if (config := ROOT / folder / ".clang-tidy").is_file():
             files[str(folder / config.name)] = config
     digests = {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in files.items()}
     facts = [version, command.compiler, command.flags, sorted(digests.items())]
@@ -52,7 +52,7 @@ def _check(source: Path, command: CompileCommand | None, version: str, cache: Pa
     if command is None:
         print(f"{source}: no Bazel target compiles this file", flush=True)
         return False
-    key = fingerprint(source, command, version)
+    key = _fingerprint(source, command, version)
     if (cache / key).exists():
         return True
     flags = [*_toolchain_flags(command.compiler), *command.local_flags, "-w"]
@@ -61,7 +61,7 @@ def _check(source: Path, command: CompileCommand | None, version: str, cache: Pa
     )
     if result.returncode != 0:
         print(result.stdout or result.stderr, end="", flush=True)
-    elif key == fingerprint(source, command, version):  # Unless it was edited meanwhile.
+    elif key == _fingerprint(source, command, version):  # Unless it was edited meanwhile.
         (cache / key).touch()
     return result.returncode == 0
 
