@@ -71,10 +71,15 @@ def _measure(bench: Bench, workload: Workload, schedule: str) -> _Timing:
     trace = bench.scratch / "trace.json"
     trace.unlink(missing_ok=True)
     job = bench.job(workload, pp=_PP, schedule=schedule)
-    job["trace"] = {"path": str(trace), "first_step": WARMUP_STEPS + 1, "steps": bench.steps}
-    job["training"]["steps"] += 1  # Keeps the writing of the trace out of the measured steps.
-    measured = 1000 * statistics.mean(step_seconds(bench.train(job))[: bench.steps])
-    events = [e for e in json.loads(trace.read_text())["traceEvents"] if e["ph"] == "X"]
+    # The last traced step also writes the trace, so it is an extra one that is not measured.
+    job["training"]["steps"] += 1
+    job["trace"] = {"path": str(trace), "first_step": WARMUP_STEPS + 1, "steps": bench.steps + 1}
+    measured = 1000 * statistics.mean(step_seconds(bench.train(job))[:-1])
+    events = [
+        event
+        for event in json.loads(trace.read_text())["traceEvents"]
+        if event["ph"] == "X" and event["args"]["step"] < job["training"]["steps"]
+    ]
 
     microbatches = workload["global_batch"] // workload["micro_batch"]
     forward, backward, inputs, weights = (
