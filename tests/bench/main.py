@@ -9,11 +9,16 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from types import ModuleType
 
-from tests.bench import memory, pipeline, speed
+from tests.bench import checkpoint, memory, pipeline, speed
 from tests.bench.harness import CORES, ROOT, Bench, BenchError, dev
 
 # A suite is a module with `run(bench)`. The first line of its docstring goes into the help.
-SUITES: dict[str, ModuleType] = {"speed": speed, "memory": memory, "pipeline": pipeline}
+SUITES: dict[str, ModuleType] = {
+    "speed": speed,
+    "memory": memory,
+    "pipeline": pipeline,
+    "checkpoint": checkpoint,
+}
 WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
 
 

@@ -4,9 +4,11 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <emmintrin.h>
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstring>
 #include <new>
 
 #include "common/checkpoint/checksum.h"
@@ -24,6 +26,21 @@ at::Tensor MapSlab(int64_t size) {
   if (data == MAP_FAILED) throw std::bad_alloc();
   madvise(data, size, MADV_HUGEPAGE);
   return at::from_blob(data, {size}, [size](void* mapped) { munmap(mapped, size); }, at::kByte);
+}
+
+// Only the disk and the checksum read the target, and later. Stores that go round the cache are
+// faster then, but memcpy uses them only for more bytes than most tensors have.
+void StreamingCopy(char* target, const char* source, size_t size) {
+  constexpr size_t kWidth = sizeof(__m128i);
+  size_t at = std::min(size, -reinterpret_cast<uintptr_t>(target) % kWidth);
+  std::memcpy(target, source, at);
+#pragma GCC unroll 4
+  for (; at + kWidth <= size; at += kWidth) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(target + at),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + at)));
+  }
+  std::memcpy(target + at, source + at, size - at);
+  _mm_sfence();
 }
 
 }  // namespace
@@ -84,13 +101,18 @@ void Snapshot::Reserve(int64_t size, bool pinned) {
 }
 
 void Snapshot::Copy(const at::Tensor& tensor, Range bytes) {
-  const at::Tensor flat = tensor.detach().view({-1});
-  const int64_t width = flat.element_size();
+  const int64_t width = tensor.element_size();
   for (int64_t at = bytes.begin; at < bytes.end;) {
+    const int64_t done = at - bytes.begin;
     const int64_t size = std::min(bytes.end - at, kSlabSize - at % kSlabSize);
     char* target = static_cast<char*>(slabs_[at / kSlabSize].data_ptr()) + at % kSlabSize;
-    at::from_blob(target, {size / width}, flat.scalar_type())
-        .copy_(flat.narrow(0, (at - bytes.begin) / width, size / width), /*non_blocking=*/true);
+    if (tensor.is_cpu()) {
+      StreamingCopy(target, static_cast<const char*>(tensor.const_data_ptr()) + done, size);
+    } else {
+      const at::Tensor source = tensor.detach().view({-1}).narrow(0, done / width, size / width);
+      at::from_blob(target, {size / width}, tensor.scalar_type())
+          .copy_(source, /*non_blocking=*/true);
+    }
     at += size;
   }
 }

@@ -1,5 +1,6 @@
 #include "tests/unit/checkpoint/test_run.h"
 
+#include <cstdio>
 #include <cstdlib>
 #include <fstream>
 #include <sstream>
@@ -24,6 +25,8 @@ std::string Slurp(const std::string& path) {
 }
 
 void Spit(const std::string& path, const std::string& bytes) {
+  // ext4 flushes a file that is truncated and rewritten, which would make the fuzzers slow.
+  std::remove(path.c_str());
   std::ofstream(path, std::ios::binary) << bytes;
 }
 
