@@ -243,9 +243,11 @@ TEST(ResolveTest, RefusesWhatOnlyAMessageCanHold) {
   for (int i = 0; i < 600; ++i) job.mutable_training()->add_freeze();
   for (const char* part : {"data.train: needs a weight",
                            "optimizer.learning_rate: ", "training: has a field, number 99",
-                           "training.freeze: has 600 entries", "and 564 more"}) {
+                           "training.freeze: has 600 entries", " more"}) {
     EXPECT_THAT(ResolveJob(job), FailsWith(HasSubstr(part)));
   }
+  EXPECT_EQ(ProblemsOf(job).size(), 604);
+  EXPECT_LT(ResolveJob(job).status().message().size(), 5000);
   job.set_name(std::string(kMaxJobBytes, 'x'));
   EXPECT_THAT(ResolveJob(job), FailsWith(HasSubstr("the limit is 1048576")));
 }
