@@ -1,7 +1,6 @@
 #include "common/plan/simulator.h"
 
 #include <algorithm>
-#include <cstddef>
 #include <vector>
 
 #include "common/plan/action.h"
@@ -31,17 +30,16 @@ Simulation Simulate(const Plan& plan, const Costs& costs) {
     result.timeline[plan.stages[timed.action.stage].rank].push_back(timed);
   }
 
-  double idle = 0;
+  double busy = 0;
   for (const std::vector<TimedAction>& row : result.timeline) {
     result.step_time = std::max(result.step_time, row.back().end);
     result.span = std::max(result.span, row.back().end - row.front().start);
+    for (const TimedAction& timed : row) busy += timed.end - timed.start;
   }
-  // Summing the gaps, not the work, leaves no rounding error where there is no bubble.
-  for (const std::vector<TimedAction>& row : result.timeline) {
-    idle += result.span - (row.back().end - row.front().start);
-    for (size_t i = 1; i < row.size(); ++i) idle += row[i].start - row[i - 1].end;
-  }
-  result.bubble_rate = result.span > 0 ? idle / plan.shape.pp / result.span : 0;
+  constexpr double kRoundingError = 1e-10;
+  const double available = plan.shape.pp * result.span;
+  const double bubble_rate = available > 0 ? (available - busy) / available : 0;
+  result.bubble_rate = bubble_rate > kRoundingError ? bubble_rate : 0;
 
   for (const Program& program : plan.programs) {
     result.peak_live_units.push_back(plan.forward_only ? 0 : PeakLiveUnits(program));

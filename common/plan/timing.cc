@@ -57,8 +57,6 @@ class Flow {
   std::vector<double> made_at_;
 };
 
-}  // namespace
-
 double Duration(ActionKind kind, double share, int slices, const Costs& costs) {
   double cost = 0;
   if (kind == ActionKind::kForward) cost = costs.forward;
@@ -67,6 +65,8 @@ double Duration(ActionKind kind, double share, int slices, const Costs& costs) {
   if (kind == ActionKind::kBackwardWeight) cost = costs.backward_weight;
   return cost * share / slices;
 }
+
+}  // namespace
 
 std::vector<TimedAction> TimeActions(const Plan& plan, const std::vector<Edge>& edges,
                                      const Costs& costs) {

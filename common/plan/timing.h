@@ -15,9 +15,6 @@ struct TimedAction {
   double end = 0;
 };
 
-// How long one unit's compute action takes on a stage with this share of a rank's work.
-double Duration(ActionKind kind, double share, int slices, const Costs& costs);
-
 // Times the compute actions of `plan.programs`, as if the stages were joined by `edges`. Each
 // action in the result comes after all that it waits for. Actions that would wait for ever are left
 // out.

@@ -53,6 +53,10 @@ PlanOptions RandomOptions(Dice& dice) {
                 .microbatches = 1 + dice.Below(dice.OneIn(4) ? 24 : 8),
                 .slices = dice.OneIn(3) ? 2 + dice.Below(3) : 1},
       .forward_only = dice.OneIn(6)};
+  if (schedule == Schedule::kZbv) {
+    // Its search takes time that grows with the square of the units.
+    options.shape.microbatches = 1 + dice.Below(14 / options.shape.slices);
+  }
   const Costs costs = {dice.Cost(), dice.Cost(), dice.Cost(), dice.Cost()};
   if (dice.OneIn(2) && CheckCosts(costs).ok()) options.costs = costs;
   return options;
