@@ -3,9 +3,11 @@
 #include <string>
 
 #include "common/base/command_line.h"
+#include "common/plan/schedule.h"
 #include "controller/cli/cluster_commands.h"
 #include "controller/cli/inspect_command.h"
 #include "controller/cli/run_command.h"
+#include "controller/cli/schedule_command.h"
 
 namespace lockstep {
 namespace {
@@ -81,6 +83,30 @@ void AddInspect(CommandLine& line, InspectOptions& options) {
       .Action([&] { return RunInspect(options, std::cout); });
 }
 
+void AddSchedule(CommandLine& line, ScheduleOptions& options) {
+  line.Add("schedule", "Show a pipeline schedule, its bubble rate and its peak activations",
+           R"(Examples:
+  lockstep schedule --schedule 1f1b --pp 4 --microbatches 8
+  lockstep schedule --schedule zbv --pp 4 --microbatches 8 --costs 1,1.2,0.8,0.05 --svg zbv.svg)")
+      .Option("--schedule", options.schedule, "NAME", "afab, 1f1b, interleaved, zb-h1 or zbv")
+      .Required()
+      .Option("--pp", options.pp, 1, PipelineShape::kMaxStages, "Pipeline ranks")
+      .Required()
+      .Option("--microbatches", options.microbatches, 1, PipelineShape::kMaxUnits,
+              "Microbatches in a step")
+      .Required()
+      .Option("--chunks", options.chunks, 1, PipelineShape::kMaxStages,
+              "Stages on each rank (default: 2 for interleaved and zbv, otherwise 1)")
+      .Option("--slices", options.slices, 1, PipelineShape::kMaxUnits,
+              "Sequence slices in a microbatch")
+      .Option("--costs", options.costs, "F,B,W,COMM",
+              "Times of a rank's forward, input gradient and weight gradient, and of a transfer")
+      .Flag("--forward-only", options.forward_only, "Show the schedule of an evaluation")
+      .Option("--svg", options.svg, "FILE", "Also draw the schedule in this file")
+      .Flag("--json", options.json, kJsonHelp)
+      .Action([&] { return RunSchedule(options, std::cout); });
+}
+
 int Main(int argc, char** argv) {
   CommandLine line(
       "lockstep", "Trains language models across many devices.",
@@ -93,9 +119,11 @@ Examples:
   RunOptions run;
   ClusterOptions cluster;
   InspectOptions inspect;
+  ScheduleOptions schedule;
   AddRun(line, run);
   AddClusterCommands(line, cluster);
   AddInspect(line, inspect);
+  AddSchedule(line, schedule);
   return line.Run(argc, argv);
 }
 
