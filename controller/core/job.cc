@@ -231,15 +231,15 @@ void Job::OnReport(int rank, const v1::AttemptReport& report, Turn& turn) {
 
 void Job::OnFailure(Attempt& attempt, int rank, const v1::Failure& failure, Turn& turn) {
   const std::string cause = absl::StrCat(NameRank(rank), ": ", failure.message());
-  if (failure.reason() == v1::Failure::REASON_COMMUNICATION) {
-    if (attempt.echoing_ranks.empty()) {
-      attempt.echo = cause;
-      attempt.echo_time = turn.now;
-    }
-    attempt.echoing_ranks.insert(rank);
+  if (attempt.failed_ranks.empty()) {
+    attempt.first_failure = cause;
+    attempt.failure_time = turn.now;
+  }
+  attempt.failed_ranks.insert(rank);
+  if (failure.reason() == v1::Failure::REASON_COMMUNICATION || !fatal_error_.empty()) {
     // With no rank left to name another cause, there is nothing to wait for.
-    if (std::ssize(attempt.echoing_ranks) == record_.ranks_size()) {
-      Restart(std::string(attempt.echo), turn);
+    if (std::ssize(attempt.failed_ranks) == record_.ranks_size()) {
+      Restart(std::string(attempt.first_failure), turn);
     }
   } else if (failure.reason() == v1::Failure::REASON_ADDRESS_IN_USE) {
     RetryPort(attempt.port, cause, turn);
@@ -252,7 +252,10 @@ void Job::OnFailure(Attempt& attempt, int rank, const v1::Failure& failure, Turn
     Prepare(turn);
     Advance(turn);
   } else {
-    End(v1::Job::FAILED, cause, turn);
+    // The other ranks may be about to report steps and saves that this one has finished.
+    fatal_error_ = cause;
+    attempt.fatal_step = attempt.progress.StepOf(rank);
+    Advance(turn);
   }
 }
 
@@ -280,8 +283,8 @@ void Job::OnTick(Turn& turn) {
   if (!attempt_) return;
   const absl::Duration patience = std::max(
       options_.stop_timeout, absl::Seconds(kStepsUntilStuck * attempt_->progress.StepSeconds()));
-  if (!attempt_->echoing_ranks.empty() && turn.now - attempt_->echo_time >= kEchoGrace) {
-    Restart(std::string(attempt_->echo), turn);
+  if (!attempt_->failed_ranks.empty() && turn.now - attempt_->failure_time >= kFailureGrace) {
+    Restart(std::string(attempt_->first_failure), turn);
   } else if (cancelling_ && turn.now - attempt_->last_progress >= patience) {
     End(v1::Job::CANCELLED,
         absl::StrCat("stopped without a save, after ", absl::FormatDuration(patience),
@@ -291,6 +294,12 @@ void Job::OnTick(Turn& turn) {
 }
 
 void Job::Restart(const std::string& cause, Turn& turn) {
+  if (!fatal_error_.empty()) {
+    finishing_ = true;
+    DropAttempt(/*cleanly=*/false);
+    Advance(turn);
+    return;
+  }
   if (cancelling_) {
     End(v1::Job::CANCELLED, absl::StrCat("stopped without a save: ", cause), turn);
     return;
@@ -338,9 +347,11 @@ void Job::AdvanceAttempt(Attempt& attempt, Turn& turn) {
   const int limit = attempt.hold.value_or(record_.total_steps());
   progress.Grant(limit);
   if (before != std::pair(progress.step(), progress.granted())) ++assignment_version_;
-  if (progress.RestsAt(cancelling_ ? limit : record_.total_steps())) {
+  const bool failing = !fatal_error_.empty();
+  if (failing ? progress.HasFinished(attempt.fatal_step)
+              : progress.RestsAt(cancelling_ ? limit : record_.total_steps())) {
     finishing_ = true;
-    DropAttempt(/*cleanly=*/true);
+    DropAttempt(/*cleanly=*/!failing);
   }
 }
 
@@ -360,7 +371,9 @@ void Job::ForgetOldMetrics() {
 
 void Job::Finish(Turn& turn) {
   const std::string error = saves() && saved_step_ < record_.step() ? record_.warning() : "";
-  if (record_.step() < record_.total_steps()) {
+  if (!fatal_error_.empty()) {
+    End(v1::Job::FAILED, fatal_error_, turn);
+  } else if (record_.step() < record_.total_steps()) {
     End(v1::Job::CANCELLED, error, turn);
   } else {
     End(error.empty() ? v1::Job::SUCCEEDED : v1::Job::FAILED, error, turn);

@@ -70,10 +70,11 @@ class Job {
     // The step at which a pause or cancel takes effect.
     std::optional<int> hold;
     absl::Time last_progress;
-    // Communication failures so far: the first, when it came, and all who had one.
-    std::string echo;
-    absl::Time echo_time;
-    std::set<int> echoing_ranks;
+    // Once ranks have failed: which, when the first did, and its message.
+    std::set<int> failed_ranks;
+    absl::Time failure_time;
+    std::string first_failure;
+    int fatal_step = 0;  // How far the rank with the fatal error had come.
   };
 
   void Cancel(bool force, Turn& turn);
@@ -117,6 +118,7 @@ class Job {
   int restarts_since_save_ = 0;
   std::string waiting_for_;
 
+  std::string fatal_error_;  // Set a little before the job fails with it.
   bool cancelling_ = false;
   bool finishing_ = false;  // Training is over; only commits remain.
 };

@@ -19,8 +19,8 @@ struct ControllerOptions {
 };
 
 inline constexpr size_t kMaxPortTries = 10;
-// How long a communication failure waits for the failure that it may be an echo of.
-inline constexpr absl::Duration kEchoGrace = absl::Seconds(5);
+// How long the other ranks have, after one fails, to name the real cause or deliver a save.
+inline constexpr absl::Duration kFailureGrace = absl::Seconds(5);
 
 inline constexpr size_t kMaxLiveJobs = 1000;
 inline constexpr size_t kMaxEndedJobs = 1000;

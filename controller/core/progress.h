@@ -41,8 +41,11 @@ class Progress {
   int StepOf(int rank) const { return ranks_[rank].step; }
   bool WillSave(int step) const { return saves_.contains(step); }
   std::vector<int> SaveSteps() const;
-  // Whether every rank has finished `step`, and has no save under way.
-  bool RestsAt(int step) const { return ready() && step_ >= step && saves_.empty(); }
+  // Whether every rank has reported the steps through `step`, and their saves have been taken.
+  bool HasFinished(int step) const {
+    return step_ >= step && (saves_.empty() || saves_.begin()->first > step);
+  }
+  bool RestsAt(int step) const { return ready() && HasFinished(step); }
   // The recent average; zero until two steps are finished.
   double StepSeconds() const;
 

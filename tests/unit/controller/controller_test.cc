@@ -483,9 +483,29 @@ TEST(Failures, ErrorIsTheCauseAndNotItsEcho) {
   const std::string id = rig.Submit(MakeJob("dp: 3", 10));
   rig.Train(1);
   rig.Fail(1, v1::Failure::REASON_COMMUNICATION, "reset");
-  rig.Wait(kEchoGrace / 2);
+  rig.Wait(kFailureGrace / 2);
   rig.Fail(3, v1::Failure::REASON_FATAL, "bad token");
   EXPECT_EQ(rig.job(id).error(), "rank 2 (worker w3 on a): bad token");
+}
+
+TEST(Failures, SaveThatWasUnderWayIsCommittedBeforeTheJobFails) {
+  for (const bool peer_delivers : {true, false}) {
+    Rig rig;
+    rig.AddWorkers(2);
+    const std::string id =
+        rig.Submit(MakeJob("dp: 2", 10, "checkpoint: {directory: /a, every_steps: 2}"));
+    rig.Train(1);
+    rig.Step(1);
+    rig.Fail(1, v1::Failure::REASON_FATAL, "bad token");
+    if (peer_delivers) {
+      rig.Step(2);
+    } else {
+      rig.Wait(kFailureGrace);
+    }
+    rig.Settle();
+    EXPECT_THAT(rig.job(id).error(), HasSubstr("bad token"));
+    EXPECT_EQ(rig.on_disk.contains(2), peer_delivers);
+  }
 }
 
 TEST(Failures, EchoWithoutACauseRestarts) {
@@ -494,7 +514,7 @@ TEST(Failures, EchoWithoutACauseRestarts) {
   const std::string id = rig.Submit(MakeJob("dp: 2", 10));
   rig.Train(1);
   rig.Fail(1, v1::Failure::REASON_COMMUNICATION, "timed out");
-  rig.Wait(kEchoGrace);
+  rig.Wait(kFailureGrace);
   EXPECT_EQ(rig.job(id).state(), v1::Job::RECOVERING);
   EXPECT_THAT(rig.Events(id, v1::JobEvent::KIND_RESTARTED), ElementsAre(HasSubstr("timed out")));
 }
