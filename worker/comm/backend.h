@@ -1,0 +1,51 @@
+// All that differs between the CPU/Gloo worker and the CUDA/NCCL one.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "c10/core/Device.h"
+#include "c10/util/intrusive_ptr.h"
+#include "worker/comm/communicator.h"
+
+namespace c10d {
+class Store;
+}
+
+namespace lockstep {
+
+// How long an operation waits for its peers.
+inline constexpr std::chrono::minutes kCommunicationTimeout{10};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual c10::Device device() const = 0;
+
+  // Connects `size` ranks that share `store`.
+  virtual std::unique_ptr<Communicator> Connect(const c10::intrusive_ptr<c10d::Store>& store,
+                                                int rank, int size) = 0;
+  // Aborts groups that this backend made, in a way that cannot deadlock.
+  virtual void Abort(const std::vector<Communicator*>& groups) = 0;
+
+  virtual int64_t AvailableMemoryBytes() const = 0;
+  // The most that has been in use since ReleaseMemory.
+  virtual int64_t PeakMemoryBytes() const = 0;
+  // Gives what the allocator has cached back to the system.
+  virtual void ReleaseMemory() = 0;
+};
+
+// Gloo, listening on `address`.
+std::unique_ptr<Backend> NewCpuBackend(std::string address);
+
+// `device` is `auto`, `cpu` or `cuda:N`. A program links one of two definitions: that of
+// :cpu_only refuses CUDA, and that of :backend_cuda takes `auto` to mean a GPU if there is one.
+absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(const std::string& device,
+                                                     const std::string& address);
+
+}  // namespace lockstep

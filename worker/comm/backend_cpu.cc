@@ -1,0 +1,98 @@
+#include <malloc.h>
+
+#include <algorithm>
+#include <fstream>
+#include <string>
+
+#include "ATen/ops/empty.h"
+#include "torch/csrc/distributed/c10d/ProcessGroupGloo.hpp"
+#include "worker/comm/backend.h"
+#include "worker/comm/process_group.h"
+
+namespace lockstep {
+namespace {
+
+class GlooCommunicator final : public ProcessGroupCommunicator {
+ public:
+  using ProcessGroupCommunicator::ProcessGroupCommunicator;
+
+  // Gloo's own is an all-reduce too, but of a copy.
+  Pending ReduceScatter(const at::Tensor& part, const at::Tensor& whole) override {
+    const at::Tensor mine = whole.view({size(), part.numel()})[rank()].view_as(part);
+    return Pending([part, mine, sum = std::make_shared<Pending>(AllReduce(whole))] {
+      sum->Wait();
+      if (part.data_ptr() != mine.data_ptr()) part.copy_(mine);
+    });
+  }
+
+ private:
+  // Gloo's abort() does nothing, but a receive that times out closes all of a group's connections.
+  // One from a peer that has already gone fails without doing so, hence the loop.
+  void Close() override {
+    constexpr int kUnusedTag = 1;
+    std::vector<at::Tensor> buffer = {at::empty({1})};
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank()) continue;
+      try {
+        group().recv(buffer, peer, kUnusedTag)->wait(std::chrono::milliseconds(1));
+      } catch (const std::exception&) {
+        continue;
+      }
+    }
+  }
+};
+
+int64_t BytesInProcFile(const char* path, const char* label) {
+  std::ifstream file(path);
+  int64_t kibibytes = 0;
+  for (std::string word; file >> word;) {
+    if (word == label && file >> kibibytes) break;
+  }
+  return kibibytes * 1024;
+}
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(std::string address) : address_(std::move(address)) {}
+
+  c10::Device device() const override { return c10::kCPU; }
+
+  std::unique_ptr<Communicator> Connect(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                        int size) override {
+    auto options = c10d::ProcessGroupGloo::Options::create(kCommunicationTimeout);
+    options->devices = {c10d::ProcessGroupGloo::createDeviceForHostname(address_)};
+    return std::make_unique<GlooCommunicator>(
+        c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options));
+  }
+
+  void Abort(const std::vector<Communicator*>& groups) override {
+    for (Communicator* group : groups) group->Abort();
+  }
+
+  int64_t AvailableMemoryBytes() const override {
+    const int64_t machine = BytesInProcFile("/proc/meminfo", "MemAvailable:");
+    int64_t container = 0;  // The file says "max" when there is no limit.
+    std::ifstream("/sys/fs/cgroup/memory.max") >> container;
+    return container > 0 ? std::min(machine, container) : machine;
+  }
+
+  int64_t PeakMemoryBytes() const override {
+    return BytesInProcFile("/proc/self/status", "VmHWM:");
+  }
+
+  void ReleaseMemory() override {
+    malloc_trim(0);
+    std::ofstream("/proc/self/clear_refs") << 5;  // Resets VmHWM.
+  }
+
+ private:
+  std::string address_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> NewCpuBackend(std::string address) {
+  return std::make_unique<CpuBackend>(std::move(address));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,106 @@
+#include <cstdlib>
+
+#include "ATen/Context.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "c10/cuda/CUDACachingAllocator.h"
+#include "c10/cuda/CUDAFunctions.h"
+#include "torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"
+#include "worker/comm/backend.h"
+#include "worker/comm/process_group.h"
+
+namespace lockstep {
+namespace {
+
+// libtorch and NCCL take these settings from the environment alone.
+void ConfigureNccl() {
+  // By default a failed peer makes libtorch kill this process. Instead, the controller ends the
+  // attempt and the daemon aborts its communicators.
+  setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0", /*overwrite=*/1);
+  setenv("TORCH_NCCL_ENABLE_MONITORING", "0", /*overwrite=*/1);
+  setenv("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0", /*overwrite=*/1);
+  setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "100", /*overwrite=*/0);
+  // Polling a non-blocking communicator holds a lock that aborting needs.
+  setenv("TORCH_NCCL_NONBLOCKING_TIMEOUT", "300", /*overwrite=*/0);
+  // The groups share one GPU, so their kernels must start in the order in which they were issued.
+  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*overwrite=*/0);
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(c10::DeviceIndex index) : index_(index) {
+    ConfigureNccl();
+    at::globalContext().lazyInitDevice(c10::kCUDA);
+    c10::cuda::set_device(index_);
+  }
+
+  c10::Device device() const override { return {c10::kCUDA, index_}; }
+
+  std::unique_ptr<Communicator> Connect(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                        int size) override {
+    auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+    options->timeout = kCommunicationTimeout;
+    options->config.blocking = 0;  // Only such a communicator can be aborted safely.
+    return std::make_unique<ProcessGroupCommunicator>(
+        c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options));
+  }
+
+  void Abort(const std::vector<Communicator*>& groups) override {
+    // One at a time, an abort could wait for a kernel that waits for another group.
+    ncclGroupStart();
+    for (Communicator* group : groups) group->Abort();
+    ncclGroupEnd();
+  }
+
+  int64_t AvailableMemoryBytes() const override {
+    size_t free = 0;
+    size_t total = 0;
+    C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+    return static_cast<int64_t>(free);
+  }
+
+  int64_t PeakMemoryBytes() const override {
+    constexpr auto kAllPools = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    return c10::cuda::CUDACachingAllocator::getDeviceStats(index_).allocated_bytes[kAllPools].peak;
+  }
+
+  void ReleaseMemory() override {
+    c10::cuda::CUDACachingAllocator::emptyCache();
+    c10::cuda::CUDACachingAllocator::resetPeakStats(index_);
+  }
+
+ private:
+  c10::DeviceIndex index_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(const std::string& device,
+                                                     const std::string& address) {
+  if (device == "cpu") return NewCpuBackend(address);
+  int count = 0;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  int index = 0;
+  if (device == "auto") {
+    // Only a machine without a GPU gets the CPU. A broken driver is an error.
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    if (driver == 0 || error == cudaErrorNoDevice) return NewCpuBackend(address);
+  } else if (absl::string_view number = device; !absl::ConsumePrefix(&number, "cuda:") ||
+                                                !absl::SimpleAtoi(number, &index) || index < 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--device ", device, ": expected auto, cpu or cuda:N"));
+  }
+  if (error != cudaSuccess) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("--device ", device, ": no usable GPU: ", cudaGetErrorString(error)));
+  }
+  if (index >= count) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("--device ", device, ": this process sees ", count, " GPUs"));
+  }
+  return std::make_unique<CudaBackend>(static_cast<c10::DeviceIndex>(index));
+}
+
+}  // namespace lockstep
