@@ -1,0 +1,56 @@
+#include "worker/kernels/ops.h"
+
+#include "ATen/Context.h"
+#include "ATen/ops/addmm.h"
+#include "ATen/ops/linalg_vector_norm.h"
+#include "ATen/ops/mul.h"
+#include "ATen/ops/silu.h"
+#include "ATen/ops/silu_backward.h"
+#include "worker/kernels/autograd.h"
+
+namespace lockstep {
+
+void AccumulateProduct(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b) {
+  const at::ScalarType wide = sum.scalar_type();
+  if (sum.is_cuda() && a.scalar_type() != wide) {
+    at::Tensor out = sum;
+    at::addmm_out(out, sum, a, b, wide);  // Only cuBLAS multiplies 16-bit inputs into fp32.
+  } else {
+    sum.addmm_(a.to(wide), b.to(wide));
+  }
+}
+
+at::Tensor SumOfSquares(const at::Tensor& flat) {
+  // One long fp32 sum drifts by 1e-4, and converting everything to fp64 would copy it.
+  constexpr int64_t kRow = 1024;
+  const int64_t rows = flat.numel() / kRow;
+  const at::Tensor norms =
+      at::linalg_vector_norm(flat.narrow(0, 0, rows * kRow).view({rows, kRow}), 2, {1});
+  return norms.to(at::kDouble).square().sum() +
+         flat.slice(0, rows * kRow).to(at::kDouble).square().sum();
+}
+
+at::Tensor SwiGlu(const at::Tensor& gate_up) {
+  const Tensors halves = gate_up.detach().chunk(2, 1);
+  return Differentiable(at::silu(halves[0]).mul_(halves[1]), gate_up,
+                        [gate = halves[0], up = halves[1]](const at::Tensor& gradient) {
+                          const at::Tensor result =
+                              gate.new_empty({gate.size(0), 2 * gate.size(1)});
+                          Tensors into = result.chunk(2, 1);
+                          at::silu_backward_out(into[0], gradient * up, gate);
+                          at::silu_out(into[1], gate).mul_(gradient);
+                          return result;
+                        });
+}
+
+at::Tensor Dropout(const at::Tensor& x, double probability, uint64_t seed) {
+  if (probability == 0) return x;
+  at::Generator generator = at::globalContext().defaultGenerator(x.device()).clone();
+  generator.set_current_seed(seed);
+  const at::Tensor kept = x.new_empty(x.sizes(), at::kBool).bernoulli_(1 - probability, generator);
+  const double scale = probability < 1 ? 1 / (1 - probability) : 0;
+  return Differentiable((x.detach() * kept).mul_(scale), x,
+                        [=](const at::Tensor& gradient) { return (gradient * kept).mul_(scale); });
+}
+
+}  // namespace lockstep

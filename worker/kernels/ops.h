@@ -1,0 +1,27 @@
+// Small operations on one device.
+#pragma once
+
+#include <cstdint>
+
+#include "ATen/core/Tensor.h"
+
+namespace lockstep {
+
+// The dtype in which values of `dtype` are summed: fp32 for the 16-bit ones.
+inline at::ScalarType WideType(at::ScalarType dtype) {
+  return dtype == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+// sum: [m, n] += a: [m, k] x b: [k, n], in the precision of `sum`.
+void AccumulateProduct(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b);
+
+// flat: [n] -> an fp64 scalar, accurate however long `flat` is.
+at::Tensor SumOfSquares(const at::Tensor& flat);
+
+// gate_up: [tokens, 2 * n] -> silu(gate) * up: [tokens, n]. Differentiable.
+at::Tensor SwiGlu(const at::Tensor& gate_up);
+
+// The same seed drops the same elements. Differentiable.
+at::Tensor Dropout(const at::Tensor& x, double probability, uint64_t seed);
+
+}  // namespace lockstep

@@ -1,0 +1,44 @@
+#include "worker/nn/context.h"
+
+#include <utility>
+
+#include "ATen/ops/cat.h"
+#include "worker/kernels/ops.h"
+
+namespace lockstep {
+
+Parameter& BuildContext::Replicated(std::string name, Shape shape, Normal initial) const {
+  return Create({{.spec = ShardSpec::Whole(std::move(name), std::move(shape)),
+                  .initial = initial,
+                  .copies = tp.size(),
+                  .partial_gradient = tp.sequence_parallel}});
+}
+
+void WeightGradientQueue::Add(std::function<void()> work) {
+  if (deferring_) {
+    waiting_.push_back(std::move(work));
+  } else {
+    work();
+  }
+}
+
+void WeightGradientQueue::Drain() {
+  const c10::NoGradGuard no_grad;
+  for (std::function<void()>& work : waiting_) std::exchange(work, nullptr)();
+  waiting_.clear();
+}
+
+at::Tensor Context::WithEarlierSlices(const at::Tensor& x, int dimension) {
+  Tensors parts;
+  for (const Tensors& slice : earlier_slices) parts.push_back(slice.at(remembered.size()));
+  parts.push_back(x);
+  remembered.push_back(x);
+  return parts.size() == 1 ? x : at::cat(parts, dimension);
+}
+
+at::Tensor Context::Dropout(const at::Tensor& x, double probability, std::string_view stream) {
+  if (!training || probability == 0) return x;
+  return lockstep::Dropout(x, probability, random.NextSeed(stream));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,92 @@
+// What a layer is given when it is built, and each time that it runs.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "worker/comm/communicator.h"
+#include "worker/kernels/autograd.h"
+#include "worker/nn/parameter.h"
+#include "worker/nn/random.h"
+
+namespace lockstep {
+
+// Activations between layers are [tokens, features], a microbatch's sequences one after another.
+// They are the same on every rank of the group, or with `sequence_parallel` each rank has its
+// contiguous share of the tokens.
+struct TensorParallel {
+  Communicator* group = nullptr;
+  bool sequence_parallel = false;
+
+  int rank() const { return group->rank(); }
+  int size() const { return group->size(); }
+};
+
+struct BuildContext {
+  ParameterStore* store = nullptr;
+  TensorParallel tp;
+  Communicator* expert_group = nullptr;
+  bool in_expert = false;  // What is being built belongs to one expert.
+
+  Parameter& Create(std::vector<ParameterShard> shards) const {
+    return store->Create(std::move(shards), in_expert);
+  }
+  // A parameter that every tensor-parallel rank holds whole, and applies between layers.
+  Parameter& Replicated(std::string name, Shape shape, Normal initial) const;
+};
+
+// Which tokens a run covers: positions [offset, offset + length) of `batch` sequences.
+struct Geometry {
+  int64_t batch = 1;
+  int64_t length = 1;
+  int64_t offset = 0;
+};
+
+// Weight gradients, which nothing else in the backward pass needs and which can therefore wait.
+class WeightGradientQueue {
+ public:
+  // Runs `work` now, unless Defer was called.
+  void Add(std::function<void()> work);
+  void Defer() { deferring_ = true; }
+  void Drain();
+
+ private:
+  bool deferring_ = false;
+  std::vector<std::function<void()>> waiting_;
+};
+
+// One run of one block.
+struct Context {
+  Geometry geometry;
+  bool training = true;
+  // A recomputation starts from the same streams, so draw all randomness from them.
+  RandomStreams random;
+  // Must outlive the backward pass. Without one, weight gradients are computed in passing.
+  WeightGradientQueue* weight_gradients = nullptr;
+  // Scalars that the block adds to the objective, each summed over the microbatch's sequences and
+  // the same on every tensor-parallel rank.
+  Tensors auxiliary_losses;
+
+  // What each earlier slice of these sequences remembered, and what this one has so far.
+  std::span<const Tensors> earlier_slices;
+  Tensors remembered;
+
+  // Keeps `x` for the later slices. Gives what the earlier ones kept at this point of the block,
+  // joined with `x` along `dimension`; gradients flow back to them.
+  at::Tensor WithEarlierSlices(const at::Tensor& x, int dimension);
+
+  // Does nothing outside training.
+  at::Tensor Dropout(const at::Tensor& x, double probability, std::string_view stream);
+  // For activations between layers.
+  at::Tensor Dropout(const at::Tensor& x, double probability, const TensorParallel& tp) {
+    return Dropout(x, probability, tp.sequence_parallel ? kRankStream : kSharedStream);
+  }
+};
+
+// Anything that maps one tensor to another, as the layers of this folder do.
+using Layer = std::function<at::Tensor(Context& context, const at::Tensor& x)>;
+
+}  // namespace lockstep

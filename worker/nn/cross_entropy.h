@@ -1,0 +1,16 @@
+// Cross-entropy over a vocabulary that is split across ranks, which never gathers the logits.
+#pragma once
+
+#include <cstdint>
+
+#include "worker/comm/communicator.h"
+
+namespace lockstep {
+
+// logits: [tokens, this rank's EvenSplit of `vocabulary`], targets: int64, one a token
+//   -> losses: [tokens], fp32 or wider, the same on every rank.
+// A negative target is masked: its loss and gradient are zero.
+at::Tensor VocabularyParallelCrossEntropy(Communicator& group, const at::Tensor& logits,
+                                          const at::Tensor& targets, int64_t vocabulary);
+
+}  // namespace lockstep

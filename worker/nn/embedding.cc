@@ -1,0 +1,67 @@
+#include "worker/nn/embedding.h"
+
+#include "ATen/ops/arange.h"
+#include "worker/nn/regions.h"
+
+namespace lockstep {
+namespace {
+
+const Parameter& SplitTable(const BuildContext& build, const std::string& name, const Shape& shape,
+                            int dimension, double stddev) {
+  const Range own = EvenSplit(shape[dimension], build.tp.size(), build.tp.rank());
+  return build.Create({{.spec = ShardSpec::Slice(name + ".weight", shape, dimension, own),
+                        .initial = {.stddev = stddev}}});
+}
+
+// ids: [tokens] -> their rows, with zeros where absent: [tokens, 1], if given, is true. Autograd's
+// own backward pass would make a gradient as large as the table for every microbatch.
+at::Tensor Lookup(const Parameter& table, const at::Tensor& ids, const at::Tensor& absent = {}) {
+  const at::Tensor rows = table.value.index_select(0, ids);
+  if (absent.defined()) rows.masked_fill_(absent, 0);
+  return Differentiable(
+      rows, at::Tensor(),
+      [&table, ids, absent](const at::Tensor& gradient) {
+        const at::Tensor present = absent.defined() ? gradient.masked_fill(absent, 0) : gradient;
+        table.gradient.index_add_(0, ids, present.to(table.gradient.scalar_type()));
+        return at::Tensor();
+      },
+      table.trainable());
+}
+
+}  // namespace
+
+VocabularyParallelEmbedding::VocabularyParallelEmbedding(const BuildContext& build,
+                                                         const std::string& name, int64_t entries,
+                                                         int64_t features, double stddev)
+    : tp_(build.tp), weight_(&SplitTable(build, name, {entries, features}, 0, stddev)) {}
+
+at::Tensor VocabularyParallelEmbedding::operator()(Context& /*context*/,
+                                                   const at::Tensor& ids) const {
+  const Range own = weight_->shards[0].spec.box[0];
+  const at::Tensor wanted = ids.flatten() - own.begin;
+  const at::Tensor nearest = wanted.clamp(0, own.size() - 1);
+  return LeaveRegion(tp_, Lookup(*weight_, nearest, nearest.ne(wanted).unsqueeze(1)));
+}
+
+FeatureParallelEmbedding::FeatureParallelEmbedding(const BuildContext& build,
+                                                   const std::string& name, int64_t entries,
+                                                   int64_t features, double stddev)
+    : tp_(build.tp), weight_(&SplitTable(build, name, {entries, features}, 1, stddev)) {}
+
+at::Tensor FeatureParallelEmbedding::operator()(Context& /*context*/, const at::Tensor& ids) const {
+  return GatherFeatures(*tp_.group, Lookup(*weight_, ids.flatten()),
+                        weight_->shards[0].spec.global_shape[1]);
+}
+
+PositionEmbedding::PositionEmbedding(const BuildContext& build, const std::string& name,
+                                     int64_t positions, int64_t features, double stddev)
+    : tp_(build.tp),
+      weight_(&build.Replicated(name + ".weight", {positions, features}, {.stddev = stddev})) {}
+
+at::Tensor PositionEmbedding::operator()(const Geometry& geometry) const {
+  const at::Tensor positions = at::arange(geometry.offset, geometry.offset + geometry.length,
+                                          weight_->value.options().dtype(at::kLong));
+  return Lookup(*weight_, LocalTokens(tp_, positions.repeat({geometry.batch})));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,25 @@
+#include "worker/nn/norm.h"
+
+#include "ATen/ops/layer_norm.h"
+#include "ATen/ops/rms_norm.h"
+
+namespace lockstep {
+
+Norm Norm::RmsNorm(const BuildContext& build, const std::string& name, int64_t features,
+                   double eps) {
+  return {build.Replicated(name + ".weight", {features}, {.mean = 1}), eps};
+}
+
+Norm Norm::LayerNorm(const BuildContext& build, const std::string& name, int64_t features,
+                     double eps) {
+  Norm norm = RmsNorm(build, name, features, eps);
+  norm.bias_ = &build.Replicated(name + ".bias", {features}, {});
+  return norm;
+}
+
+at::Tensor Norm::operator()(Context& /*context*/, const at::Tensor& x) const {
+  if (bias_ == nullptr) return at::rms_norm(x, {x.size(-1)}, Track(*weight_), eps_);
+  return at::layer_norm(x, {x.size(-1)}, Track(*weight_), Track(*bias_), eps_);
+}
+
+}  // namespace lockstep

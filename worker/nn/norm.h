@@ -1,0 +1,31 @@
+// Normalisation over the features of activations between layers.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "worker/nn/context.h"
+
+namespace lockstep {
+
+class Norm {
+ public:
+  // Has NAME.weight.
+  static Norm RmsNorm(const BuildContext& build, const std::string& name, int64_t features,
+                      double eps);
+  // Has NAME.weight and NAME.bias.
+  static Norm LayerNorm(const BuildContext& build, const std::string& name, int64_t features,
+                        double eps);
+
+  // [local tokens, features] -> the same
+  at::Tensor operator()(Context& context, const at::Tensor& x) const;
+
+ private:
+  Norm(const Parameter& weight, double eps) : weight_(&weight), eps_(eps) {}
+
+  const Parameter* weight_;
+  const Parameter* bias_ = nullptr;
+  double eps_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,113 @@
+#include "worker/nn/parameter.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <stdexcept>
+#include <utility>
+
+#include "ATen/ops/empty.h"
+#include "common/base/hash.h"
+#include "worker/kernels/autograd.h"
+
+namespace lockstep {
+namespace {
+
+// The Box-Muller transform of the two halves of a hash.
+float StandardNormal(uint64_t hash) {
+  const float radius = static_cast<float>((hash >> 40) + 1) * 0x1p-24F;
+  const float turn = static_cast<float>(hash & 0xffffff) * 0x1p-24F;
+  return std::sqrt(-2 * std::log(radius)) * std::cos(2 * std::numbers::pi_v<float> * turn);
+}
+
+// The row-major position in the whole tensor of the shard's element `local`.
+int64_t GlobalPosition(const ShardSpec& shard, int64_t local) {
+  int64_t position = 0;
+  int64_t stride = 1;
+  for (size_t d = shard.box.size(); d-- > 0;) {
+    position += (shard.box[d].begin + local % shard.box[d].size()) * stride;
+    local /= shard.box[d].size();
+    stride *= shard.global_shape[d];
+  }
+  return position;
+}
+
+// Drawn on the host, a piece at a time, so that every device starts from the same weights.
+void Draw(const at::Tensor& flat, const ParameterShard& shard, uint64_t seed) {
+  const auto [mean, stddev] = shard.initial;
+  if (stddev == 0) {
+    flat.fill_(mean);
+    return;
+  }
+  constexpr int64_t kPiece = 1 << 18;
+  const uint64_t key = Hash(seed, shard.spec.name);
+  const int64_t row = shard.spec.box.empty() ? 1 : shard.spec.box.back().size();
+  for (int64_t begin = 0; begin < flat.numel(); begin += kPiece) {
+    const int64_t size = std::min(kPiece, flat.numel() - begin);
+    const at::Tensor piece = at::empty({size}, at::kFloat);
+    auto* values = piece.data_ptr<float>();
+    for (int64_t i = 0; i < size;) {
+      int64_t position = GlobalPosition(shard.spec, begin + i);
+      for (const int64_t end = std::min(size, i + row - (begin + i) % row); i < end; ++i) {
+        values[i] = static_cast<float>(mean + stddev * StandardNormal(Hash(key, position++)));
+      }
+    }
+    flat.narrow(0, begin, size).copy_(piece);
+  }
+}
+
+}  // namespace
+
+bool Parameter::trainable() const { return !std::ranges::all_of(shards, &ParameterShard::frozen); }
+
+std::vector<at::Tensor> Parameter::ByShard(const at::Tensor& tensor) const {
+  Shape sizes;
+  for (const ParameterShard& shard : shards) sizes.push_back(shard.spec.size());
+  return tensor.view(-1).split_with_sizes(sizes);
+}
+
+at::Tensor Track(const Parameter& parameter) {
+  return Differentiable(
+      parameter.value, at::Tensor(),
+      [&parameter](const at::Tensor& gradient) {
+        parameter.gradient.add_(gradient);
+        return at::Tensor();
+      },
+      parameter.trainable());
+}
+
+Parameter& ParameterStore::Create(std::vector<ParameterShard> shards, bool expert) {
+  Parameter*& parameter = by_name_[shards.front().spec.name];
+  if (parameter == nullptr) {
+    Shape shape = shards.front().spec.shape();
+    for (size_t i = 1; i < shards.size(); ++i) shape[0] += shards[i].spec.box[0].size();
+    parameter = &parameters_.emplace_back(Parameter{
+        .shards = std::move(shards), .expert = expert, .value = at::empty(shape, options_.tensor)});
+    for (ParameterShard& shard : parameter->shards) {
+      shard.frozen = options_.frozen && options_.frozen(shard.spec.name);
+    }
+  } else if (!std::ranges::equal(parameter->shards, shards, {}, &ParameterShard::spec,
+                                 &ParameterShard::spec)) {
+    throw std::invalid_argument("two layers give different shapes to " + parameter->name());
+  }
+  if (std::ranges::find(requested_, parameter) == requested_.end()) requested_.push_back(parameter);
+  return *parameter;
+}
+
+void ParameterStore::Initialize() {
+  for (const Parameter& parameter : parameters_) {
+    const Tensors parts = parameter.ByShard(parameter.value);
+    for (size_t i = 0; i < parts.size(); ++i) Draw(parts[i], parameter.shards[i], options_.seed);
+  }
+}
+
+std::vector<Parameter*> ParameterStore::parameters() {
+  std::vector<Parameter*> all;
+  all.reserve(parameters_.size());
+  for (Parameter& parameter : parameters_) all.push_back(&parameter);
+  return all;
+}
+
+std::vector<Parameter*> ParameterStore::TakeRequested() { return std::exchange(requested_, {}); }
+
+}  // namespace lockstep

@@ -1,0 +1,82 @@
+// A rank's trainable tensors, and what they are a part of.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "ATen/core/Tensor.h"
+#include "common/topology/shard_spec.h"
+
+namespace lockstep {
+
+// Each element's initial value depends only on the seed, the tensor's name and its global position.
+struct Normal {
+  double mean = 0;
+  double stddev = 0;
+};
+
+// The part of one logical tensor that a parameter holds.
+struct ParameterShard {
+  ShardSpec spec;
+  Normal initial;
+  // So many adjacent tensor-parallel ranks hold this same box.
+  int copies = 1;
+  // Each copy gets only a part of the gradient, so theirs must be summed.
+  bool partial_gradient = false;
+  bool frozen = false;  // Set by the store.
+};
+
+struct Parameter {
+  // Stacked along the first dimension, so that one matrix product serves them all.
+  std::vector<ParameterShard> shards;
+  // An expert's: replicated over Axis::kExpertData, not Axis::kData.
+  bool expert = false;
+  // Outside autograd: see Track.
+  at::Tensor value;
+  // fp32 or wider. The optimizer makes it, for every parameter that is trainable.
+  at::Tensor gradient;
+
+  const std::string& name() const { return shards.front().spec.name; }
+  bool trainable() const;
+  // The part of `value` or `gradient` that belongs to each shard, flat.
+  std::vector<at::Tensor> ByShard(const at::Tensor& tensor) const;
+};
+
+// The parameter's value as autograd sees it: gradients that reach it add to `gradient`.
+at::Tensor Track(const Parameter& parameter);
+
+class ParameterStore {
+ public:
+  struct Options {
+    uint64_t seed = 0;
+    at::TensorOptions tensor;  // The device and dtype.
+    std::function<bool(const std::string& name)> frozen;
+  };
+
+  explicit ParameterStore(Options options) : options_(std::move(options)) {}
+
+  // Creates the parameter on the device, without values. A name that exists gives the same one
+  // again, which ties two layers; it throws std::invalid_argument if they disagree on its shape.
+  Parameter& Create(std::vector<ParameterShard> shards, bool expert = false);
+
+  // Gives every parameter its initial values. A run that loads a checkpoint need not.
+  void Initialize();
+
+  const at::TensorOptions& tensor_options() const { return options_.tensor; }
+  // In the order of creation.
+  std::vector<Parameter*> parameters();
+  // Those that Create has given out since the last call.
+  std::vector<Parameter*> TakeRequested();
+
+ private:
+  Options options_;
+  std::deque<Parameter> parameters_;
+  std::map<std::string, Parameter*> by_name_;
+  std::vector<Parameter*> requested_;
+};
+
+}  // namespace lockstep

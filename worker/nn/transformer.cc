@@ -1,0 +1,96 @@
+#include "worker/nn/transformer.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "ATen/ops/gelu.h"
+#include "absl/strings/str_format.h"
+#include "worker/kernels/ops.h"
+
+namespace lockstep {
+namespace {
+
+std::vector<ColumnParallelLinear::Chunk> InputChunks(const SelfAttention::Options& options,
+                                                     int tp) {
+  const int64_t kv_heads = options.kv_heads;
+  if (options.heads % kv_heads != 0 || options.heads % tp != 0 ||
+      (kv_heads % tp != 0 && tp % kv_heads != 0)) {
+    throw std::invalid_argument(absl::StrFormat(
+        "%d heads and %d key-value heads do not split over tp=%d", options.heads, kv_heads, tp));
+  }
+  const int copies = std::max(1, tp / static_cast<int>(kv_heads));
+  const int64_t query = options.heads * options.head_dim;
+  const int64_t key = kv_heads * options.head_dim;
+  const std::vector<std::string>& names = options.input_names;
+  if (names.size() == 1) {
+    const int64_t all = query + 2 * key;
+    return {{names[0], all, {0, query}},
+            {names[0], all, {query, query + key}, copies},
+            {names[0], all, {query + key, all}, copies}};
+  }
+  return {{names.at(0), query},
+          {names.at(1), key, {0, key}, copies},
+          {names.at(2), key, {0, key}, copies}};
+}
+
+at::Tensor Activate(Activation activation, const at::Tensor& x) {
+  if (activation == Activation::kSwiGlu) return SwiGlu(x);
+  return at::gelu(x, activation == Activation::kGeluTanh ? "tanh" : "none");
+}
+
+}  // namespace
+
+SelfAttention::SelfAttention(const BuildContext& build, const Options& options)
+    : options_(options),
+      local_kv_heads_(std::max<int64_t>(1, options.kv_heads / build.tp.size())),
+      input_(build, options.hidden, InputChunks(options, build.tp.size()), options.input),
+      output_(build, options.output_name, options.heads * options.head_dim, options.hidden,
+              options.output) {
+  if (options.rotary_positions > 0) {
+    rotation_ = Rotation::ForPositions(options.rotary_positions, options.head_dim,
+                                       options.rotary_theta, build.store->tensor_options());
+  }
+}
+
+at::Tensor SelfAttention::operator()(Context& context, const at::Tensor& x,
+                                     const at::Tensor& mask) const {
+  const auto [batch, length, offset] = context.geometry;
+  Rotation rotation;
+  if (rotation_.cos.defined()) {
+    rotation = {rotation_.cos.narrow(0, offset, length), rotation_.sin.narrow(0, offset, length)};
+  }
+  Heads heads = SplitHeads(input_(context, x).view({batch, length, -1, options_.head_dim}),
+                           local_kv_heads_, rotation);
+  heads.key = context.WithEarlierSlices(heads.key, 1);
+  heads.value = context.WithEarlierSlices(heads.value, 1);
+
+  AttendOptions attend = {.causal = options_.causal, .mask = mask};
+  if (context.training && options_.dropout > 0) {
+    attend.dropout = options_.dropout;
+    attend.seed = context.random.NextSeed(kRankStream);
+  }
+  return output_(context, Attend(heads, attend));
+}
+
+at::Tensor Mlp::operator()(Context& context, const at::Tensor& x) const {
+  return down(context, Activate(activation, up(context, x)));
+}
+
+at::Tensor Mlp::Local(Context& context, const at::Tensor& x) const {
+  return down.Local(context, Activate(activation, up.Local(context, x)));
+}
+
+at::Tensor TransformerLayer::operator()(Context& context, const at::Tensor& x,
+                                        const at::Tensor& mask) const {
+  const auto residual = [&](const at::Tensor& input, const Norm& norm, const auto& branch) {
+    const at::Tensor sum =
+        input +
+        context.Dropout(branch(norm_first ? norm(context, input) : input), residual_dropout, tp);
+    return norm_first ? sum : norm(context, sum);
+  };
+  const at::Tensor attended =
+      residual(x, attention_norm, [&](const at::Tensor& h) { return attention(context, h, mask); });
+  return residual(attended, mlp_norm, [&](const at::Tensor& h) { return mlp(context, h); });
+}
+
+}  // namespace lockstep
