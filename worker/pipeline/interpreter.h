@@ -1,0 +1,50 @@
+// Runs one rank's program of a plan. Every schedule, and every pipeline depth from 1 up, comes
+// here.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "common/plan/plan.h"
+#include "worker/device/marker.h"
+#include "worker/pipeline/block_call.h"
+#include "worker/pipeline/local_model.h"
+
+namespace lockstep {
+
+// One slice of one microbatch, with a tensor for each of the model's batch inputs.
+struct BatchSlice {
+  Geometry geometry;
+  Tensors inputs;
+};
+
+struct RunOptions {
+  // Forked for each block and slice.
+  RandomStreams random;
+  // A forward-only plan keeps nothing, whatever this says.
+  Keep keep = Keep::kActivations;
+
+  // The gradient of the objective by the result, and by each auxiliary loss; one if not given.
+  // The first is a function so that it may still be on its way during the first forward pass.
+  std::function<at::Tensor()> result_gradient;
+  at::Tensor auxiliary_gradient;
+
+  // Optional. Called before a block reads a parameter; once a parameter's gradient is complete;
+  // and after each compute action, with the point at which its inputs had arrived.
+  std::function<void(const Parameter&)> before_use;
+  std::function<void(const Parameter&)> gradient_ready;
+  std::function<void(const Action&, const Marker& start)> computed;
+};
+
+struct RunResult {
+  // The pipeline rank that holds the model's result. On the others `values` is empty.
+  int rank = 0;
+  Tensors values;            // One for each BatchSlice.
+  Tensors auxiliary_losses;  // Those of this rank's blocks.
+};
+
+// `batch` has each microbatch's slices in turn. Gradients are added to the parameters'.
+RunResult RunPlan(const Plan& plan, const LocalModel& model, Communicator& pipeline,
+                  const std::vector<BatchSlice>& batch, const RunOptions& options);
+
+}  // namespace lockstep
