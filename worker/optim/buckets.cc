@@ -1,0 +1,95 @@
+#include "worker/optim/buckets.h"
+
+#include <algorithm>
+#include <ranges>
+#include <tuple>
+
+#include "worker/kernels/ops.h"
+
+namespace lockstep {
+namespace {
+
+// In elements. Matrix libraries take their fast paths only on aligned weights.
+constexpr int64_t kAlignment = 16;
+
+int64_t RoundUp(int64_t size, int64_t multiple) {
+  return (size + multiple - 1) / multiple * multiple;
+}
+
+// Parameters share a bucket only if they are of one kind. Copies of a parameter must sit at the
+// same place in equal buckets on all their ranks, or rounding would drive them apart; so tied ones
+// are alone, and those on several tensor-parallel ranks avoid the unevenly split ones.
+auto KindOf(const Parameter& parameter, const Replicas& replicas) {
+  const bool copied = std::ranges::any_of(
+      parameter.shards, [](const ParameterShard& shard) { return shard.copies > 1; });
+  const std::string tied = replicas.tied.contains(parameter.name()) ? parameter.name() : "";
+  return std::tuple(parameter.expert, parameter.trainable(), copied, tied,
+                    parameter.value.scalar_type());
+}
+
+Bucket Flatten(const std::vector<Parameter*>& parameters, const Replicas& replicas,
+               const BucketOptions& options) {
+  const Parameter& first = *parameters.front();
+  Bucket bucket = {.parameters = {parameters.begin(), parameters.end()},
+                   .replicas = first.expert ? replicas.expert_data : replicas.data};
+  if (const auto tied = replicas.tied.find(first.name()); tied != replicas.tied.end()) {
+    bucket.tied = tied->second;
+  }
+
+  int64_t size = 0;
+  for (const Parameter* parameter : parameters)
+    size += RoundUp(parameter->value.numel(), kAlignment);
+  size = RoundUp(size, kAlignment * bucket.replicas->size());
+  bucket.share = EvenSplit(size, bucket.replicas->size(), bucket.replicas->rank());
+  bucket.owned = options.shard_updates && first.trainable() ? bucket.share : Range{0, size};
+  bucket.values = first.value.new_zeros({size});
+  if (first.trainable()) {
+    bucket.gradients = first.value.new_zeros({size}, WideType(first.value.scalar_type()));
+  }
+
+  int64_t offset = 0;
+  for (Parameter* parameter : parameters) {
+    const at::Tensor old = parameter->value;
+    const Range range = {offset, offset + old.numel()};
+    parameter->value = Slice(bucket.values, range).view_as(old).copy_(old);
+    if (first.trainable()) parameter->gradient = Slice(bucket.gradients, range).view_as(old);
+    for (const ParameterShard& shard : parameter->shards) {
+      bucket.segments.push_back({&shard, {offset, offset + shard.spec.size()}});
+      offset += shard.spec.size();
+    }
+    offset = RoundUp(offset, kAlignment);
+  }
+  return bucket;
+}
+
+}  // namespace
+
+std::vector<Bucket> MakeBuckets(const std::vector<Parameter*>& parameters, const Replicas& replicas,
+                                const BucketOptions& options) {
+  struct Draft {
+    std::vector<Parameter*> parameters;
+    int64_t bytes = 0;
+    int complete_at = 0;
+  };
+  std::vector<Draft> drafts;
+  std::map<decltype(KindOf(Parameter(), replicas)), size_t> open;
+  int position = 0;
+  for (Parameter* parameter : std::views::reverse(parameters)) {
+    const auto [kind, fresh] = open.emplace(KindOf(*parameter, replicas), drafts.size());
+    if (fresh) drafts.emplace_back();
+    Draft& draft = drafts[kind->second];
+    draft.parameters.push_back(parameter);
+    draft.bytes += parameter->value.numel() *
+                   static_cast<int64_t>(at::elementSize(WideType(parameter->value.scalar_type())));
+    draft.complete_at = position++;
+    if (draft.bytes >= options.bytes) open.erase(kind);
+  }
+  std::ranges::sort(drafts, {}, &Draft::complete_at);
+
+  std::vector<Bucket> buckets;
+  buckets.reserve(drafts.size());
+  for (const Draft& draft : drafts) buckets.push_back(Flatten(draft.parameters, replicas, options));
+  return buckets;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,163 @@
+#include "worker/optim/optimizer.h"
+
+#include <ranges>
+
+#include "ATen/TensorOperators.h"
+#include "ATen/ops/_fused_adamw.h"
+#include "ATen/ops/_fused_sgd.h"
+#include "ATen/ops/zeros.h"
+#include "common/base/hash.h"
+
+namespace lockstep {
+namespace {
+
+// `range` of the bucket, in a tensor that covers only its owned part.
+at::Tensor OwnedSlice(const at::Tensor& tensor, const Bucket& bucket, Range range) {
+  return tensor.narrow(0, range.begin - bucket.owned.begin, range.size());
+}
+
+std::vector<std::string> SlotNames(const std::variant<AdamW, Sgd>& rule) {
+  if (std::holds_alternative<AdamW>(rule)) return {"exp_avg", "exp_avg_sq"};
+  if (std::get<Sgd>(rule).momentum != 0) return {"momentum"};
+  return {};
+}
+
+}  // namespace
+
+Optimizer::Optimizer(std::span<const Bucket> buckets, c10::Device device,
+                     const OptimizerOptions& options)
+    : rule_(options.rule), slot_names_(SlotNames(rule_)), steps_(at::zeros({}, device)) {
+  for (const Bucket& bucket : std::views::reverse(buckets)) {
+    for (const Parameter* parameter : bucket.parameters) state_of_[parameter] = states_.size();
+    BucketState& state = states_.emplace_back();
+    state.bucket = &bucket;
+    state.weights = Slice(bucket.values, bucket.owned);
+    if (!bucket.gradients.defined()) continue;
+    state.is_master = bucket.values.scalar_type() != bucket.gradients.scalar_type();
+    state.weights = state.weights.to(bucket.gradients.scalar_type());
+    state.slots.resize(slot_names_.size());
+    for (at::Tensor& slot : state.slots) slot = state.weights.new_zeros({bucket.owned.size()});
+
+    for (const auto& [shard, whole] : bucket.segments) {
+      const Range range = Intersect(whole, bucket.owned);
+      if (shard->frozen || range.empty()) continue;
+      Group& group =
+          state.groups[options.group_of ? options.group_of(shard->spec) : GroupSettings()];
+      group.weights.push_back(OwnedSlice(state.weights, bucket, range));
+      group.gradients.push_back(Slice(bucket.gradients, range));
+      group.slots.resize(state.slots.size());
+      for (size_t i = 0; i < state.slots.size(); ++i) {
+        group.slots[i].push_back(OwnedSlice(state.slots[i], bucket, range));
+      }
+    }
+  }
+}
+
+void Optimizer::Update(const Group& group, double learning_rate, double weight_decay,
+                       const at::Tensor& divisor, const at::Tensor& skip) const {
+  if (const auto* adam = std::get_if<AdamW>(&rule_)) {
+    at::_fused_adamw_(group.weights, group.gradients, group.slots[0], group.slots[1],
+                      /*max_exp_avg_sqs=*/{}, std::vector(group.weights.size(), steps_),
+                      learning_rate, adam->beta1, adam->beta2, weight_decay, adam->eps,
+                      /*amsgrad=*/false, /*maximize=*/false, divisor, skip);
+    return;
+  }
+  // A momentum buffer that starts at zero needs no special first step.
+  at::_fused_sgd_(group.weights, group.gradients,
+                  group.slots.empty() ? at::TensorList() : group.slots[0], weight_decay,
+                  std::get<Sgd>(rule_).momentum, learning_rate, /*dampening=*/0, /*nesterov=*/false,
+                  /*maximize=*/false, /*is_first_step=*/false, divisor, skip);
+}
+
+void Optimizer::Step(double learning_rate, const at::Tensor& divisor, const at::Tensor& skip) {
+  steps_.add_(1 - skip);
+  for (BucketState& state : states_) {
+    state.arriving.Wait();
+    for (const auto& [settings, group] : state.groups) {
+      Update(group, learning_rate * settings.learning_rate_scale, settings.weight_decay, divisor,
+             skip);
+    }
+    Publish(state);
+  }
+}
+
+void Optimizer::Publish(BucketState& state) {
+  const Bucket& bucket = *state.bucket;
+  const at::Tensor own = Slice(bucket.values, bucket.owned);
+  if (state.is_master) own.copy_(state.weights);
+  if (bucket.sharded()) state.arriving = bucket.replicas->AllGather(bucket.values, own);
+}
+
+void Optimizer::PublishWeights() {
+  for (BucketState& state : states_) Publish(state);
+  AwaitAll();
+}
+
+void Optimizer::Await(const Parameter& parameter) {
+  states_[state_of_.at(&parameter)].arriving.Wait();
+}
+
+void Optimizer::AwaitAll() {
+  for (BucketState& state : states_) state.arriving.Wait();
+}
+
+void Optimizer::AppendPieces(const BucketState& state, const Bucket::Segment& segment, Range within,
+                             std::vector<Piece>& pieces) const {
+  const Bucket& bucket = *state.bucket;
+  const ShardSpec& spec = segment.shard->spec;
+  const Range held = Intersect(segment.range, within);
+  const int64_t origin = segment.range.begin;
+  Range range = {held.begin, held.begin};
+  for (const Box& box : BoxesOfFlatRange(spec.box, {held.begin - origin, held.end - origin})) {
+    range = {range.end, range.end + NumElements(ShapeOf(box))};
+    Piece piece = {.shard = {spec.name, spec.global_shape, box},
+                   .weights = OwnedSlice(state.weights, bucket, range),
+                   .is_master = state.is_master,
+                   .values = Slice(bucket.values, range)};
+    for (size_t i = 0; i < state.slots.size() && !segment.shard->frozen; ++i) {
+      piece.slots[slot_names_[i]] = OwnedSlice(state.slots[i], bucket, range);
+    }
+    pieces.push_back(std::move(piece));
+  }
+}
+
+std::vector<Optimizer::Piece> Optimizer::OwnedState() const {
+  std::vector<Piece> pieces;
+  for (const BucketState& state : states_) {
+    for (const Bucket::Segment& segment : state.bucket->segments) {
+      AppendPieces(state, segment, state.bucket->owned, pieces);
+    }
+  }
+  return pieces;
+}
+
+std::vector<Optimizer::Piece> Optimizer::DistinctState(int tensor_rank) const {
+  std::vector<Piece> pieces;
+  for (const BucketState& state : states_) {
+    const Bucket& bucket = *state.bucket;
+    // The copies of a tied parameter have equal buckets, so they can divide a share among them.
+    Range share = bucket.share;
+    if (bucket.tied != nullptr) {
+      const Range part = EvenSplit(share.size(), bucket.tied->size(), bucket.tied->rank());
+      share = {share.begin + part.begin, share.begin + part.end};
+    }
+    for (const Bucket::Segment& segment : bucket.segments) {
+      const int copies = segment.shard->copies;
+      if (std::cmp_equal(Hash(0, segment.shard->spec.name) % copies, tensor_rank % copies)) {
+        AppendPieces(state, segment, share, pieces);
+      }
+    }
+  }
+  return pieces;
+}
+
+int64_t Optimizer::state_bytes() const {
+  size_t bytes = 0;
+  for (const BucketState& state : states_) {
+    if (state.is_master) bytes += state.weights.nbytes();
+    for (const at::Tensor& slot : state.slots) bytes += slot.nbytes();
+  }
+  return static_cast<int64_t>(bytes);
+}
+
+}  // namespace lockstep
