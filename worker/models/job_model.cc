@@ -1,0 +1,92 @@
+#include "worker/models/job_model.h"
+
+#include <stdexcept>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "common/base/status_macros.h"
+#include "common/job/job.h"
+#include "worker/models/transformers.h"
+
+namespace lockstep {
+namespace {
+
+BlockDefinition Define(const v1::GraphBlock& block, const ModelSettings& settings,
+                       const BlockRegistry& registry) {
+  const auto kind = registry.find(block.kind());
+  if (kind == registry.end())
+    throw std::invalid_argument("this worker has no kind " + block.kind());
+  std::map<std::string, BlockOptions::Value> values;
+  for (const auto& [key, value] : block.options().fields()) {
+    BlockOptions::Value& converted = values[key];
+    if (value.has_bool_value()) converted = value.bool_value();
+    if (value.has_number_value()) converted = value.number_value();
+    if (value.has_string_value()) converted = value.string_value();
+  }
+  BlockOptions options(block.name(), settings, std::move(values));
+  BlockDefinition definition = kind->second(options);
+  options.CheckAllUsed();
+  return definition;
+}
+
+// A block that borrows another's parameter under a mistyped name would quietly train its own.
+void CheckBorrowedParameters(const ModelDescription& description,
+                             std::vector<std::string>& problems) {
+  std::map<std::string, int> users;
+  for (const ModelDescription::Node& node : description.nodes) {
+    for (const std::string& name : node.block.shared_parameters) ++users[name];
+  }
+  for (const ModelDescription::Node& node : description.nodes) {
+    for (const std::string& name : node.block.shared_parameters) {
+      if (users[name] > 1 || name.starts_with(node.name + ".")) continue;
+      problems.push_back(absl::StrCat("block ", node.name, ": no other block has ", name));
+    }
+  }
+}
+
+absl::StatusOr<ModelGraph> WireGraph(const v1::GraphConfig& graph, const ModelSettings& settings,
+                                     const BlockRegistry& registry) {
+  ModelDescription description = {.batch_inputs = TokenInputs(), .result = graph.loss()};
+  std::vector<std::string> problems;
+  for (const v1::GraphBlock& block : graph.blocks()) {
+    try {
+      description.nodes.push_back({block.name(),
+                                   Define(block, settings, registry),
+                                   {block.inputs().begin(), block.inputs().end()}});
+    } catch (const std::invalid_argument& error) {
+      problems.push_back(absl::StrCat("block ", block.name(), ": ", error.what()));
+    }
+  }
+  if (problems.empty()) CheckBorrowedParameters(description, problems);
+  if (!problems.empty()) return absl::InvalidArgumentError(absl::StrJoin(problems, "\n"));
+  ASSIGN_OR_RETURN(ModelGraph model, ModelGraph::Wire(description));
+  if (const TensorType& loss = model.type(model.result());
+      !loss.shape.empty() || !loss.requires_grad) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the loss must be a scalar with a gradient, but ", graph.loss(), " is ", loss.ToString()));
+  }
+  return model;
+}
+
+}  // namespace
+
+at::ScalarType ComputeType(const v1::JobSpec& job) {
+  const std::string& precision = job.training().precision();
+  if (precision == "bf16") return at::kBFloat16;
+  return precision == "fp16" ? at::kHalf : at::kFloat;
+}
+
+absl::StatusOr<ModelGraph> JobModel(const v1::JobSpec& job, const BlockRegistry& registry) {
+  const v1::ModelSpec& model = job.model();
+  const ModelSettings settings = {.dtype = ComputeType(job),
+                                  .vocabulary = VocabularySize(model),
+                                  .sequence_length = job.data().sequence_length()};
+  if (model.has_llama()) return ModelGraph::Wire(DescribeLlama(model.llama(), settings));
+  if (model.has_gpt2()) return ModelGraph::Wire(DescribeGpt2(model.gpt2(), settings));
+  if (model.has_bert()) return ModelGraph::Wire(DescribeBert(model.bert(), settings));
+  absl::StatusOr<ModelGraph> graph = WireGraph(model.graph(), settings, registry);
+  if (graph.ok()) return graph;
+  return absl::InvalidArgumentError(absl::StrCat("model.graph: ", graph.status().message()));
+}
+
+}  // namespace lockstep

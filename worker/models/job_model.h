@@ -1,0 +1,17 @@
+// The model that a job asks for.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "lockstep/v1/job.pb.h"
+#include "worker/models/registry.h"
+#include "worker/pipeline/model_graph.h"
+
+namespace lockstep {
+
+// The dtype of its weights and activations.
+at::ScalarType ComputeType(const v1::JobSpec& job);
+
+// `job` is resolved. Only a `model.graph` can fail, and the error lists its problems by block.
+absl::StatusOr<ModelGraph> JobModel(const v1::JobSpec& job, const BlockRegistry& registry);
+
+}  // namespace lockstep

@@ -1,0 +1,92 @@
+#include "worker/models/language_model.h"
+
+#include <utility>
+
+#include "worker/nn/cross_entropy.h"
+#include "worker/nn/embedding.h"
+
+namespace lockstep {
+namespace {
+
+std::function<Block(const BuildContext&)> Unary(LayerBuilder build) {
+  return [build = std::move(build)](const BuildContext& context) -> Block {
+    return [layer = build(context)](Context& run, const Tensors& inputs) {
+      return Tensors{layer(run, inputs[0])};
+    };
+  };
+}
+
+Block BuildHead(const BuildContext& build, const HeadOptions& options, int64_t vocabulary) {
+  const Layer transform = options.transform ? options.transform(build) : nullptr;
+  const Parameter& weight =
+      VocabularyParallelEmbedding(build, options.table, vocabulary, options.hidden, options.stddev)
+          .weight();
+  const Parameter* bias = nullptr;
+  if (!options.bias.empty()) {
+    const Range rows = weight.shards[0].spec.box[0];
+    bias = &build.Create({{.spec = ShardSpec::Slice(options.bias, {vocabulary}, 0, rows)}});
+  }
+  const ColumnParallelLinear projection(build.tp, weight, bias);
+  return [=, group = build.tp.group](Context& context, const Tensors& inputs) {
+    const at::Tensor logits =
+        projection(context, transform ? transform(context, inputs[0]) : inputs[0]);
+    return Tensors{VocabularyParallelCrossEntropy(*group, logits, inputs[1], vocabulary).sum()};
+  };
+}
+
+}  // namespace
+
+std::vector<Port> TokenInputs() {
+  return {{"tokens", TensorType::Ids()}, {"targets", TensorType::Ids()}};
+}
+
+BlockDefinition EmbeddingBlock(const ModelSettings& settings, int64_t hidden,
+                               const std::string& table, LayerBuilder build) {
+  return {.inputs = {{"tokens", TensorType::Ids()}},
+          .outputs = {{"y", TensorType::Activations(settings.dtype, hidden)}},
+          .cost = static_cast<double>(hidden),
+          .shared_parameters = {table + ".weight"},
+          .build = Unary(std::move(build))};
+}
+
+BlockDefinition LayerBlock(const ModelSettings& settings, int64_t hidden, double cost,
+                           LayerBuilder build) {
+  const TensorType type = TensorType::Activations(settings.dtype, hidden);
+  return {.inputs = {{"x", type}},
+          .outputs = {{"y", type}},
+          .cost = cost,
+          .build = Unary(std::move(build))};
+}
+
+BlockDefinition HeadBlock(const ModelSettings& settings, const HeadOptions& options) {
+  return {.inputs = {{"x", TensorType::Activations(settings.dtype, options.hidden)},
+                     {"targets", TensorType::Ids()}},
+          .outputs = {{"loss", TensorType::Loss(settings.dtype)}},
+          .cost = static_cast<double>(options.hidden * settings.vocabulary),
+          .shared_parameters = {options.table + ".weight"},
+          .build = [options, vocabulary = settings.vocabulary](const BuildContext& build) {
+            return BuildHead(build, options, vocabulary);
+          }};
+}
+
+ModelDescription ChainModel(BlockDefinition embedding, int layers,
+                            const std::function<BlockDefinition(int index)>& layer,
+                            BlockDefinition head) {
+  ModelDescription model = {.batch_inputs = TokenInputs(), .result = "head"};
+  model.nodes.push_back({"embedding", std::move(embedding), {{"tokens", "tokens"}}});
+  for (int i = 0; i < layers; ++i) {
+    model.nodes.push_back(
+        {"layer." + std::to_string(i), layer(i), {{"x", model.nodes.back().name}}});
+  }
+  model.nodes.push_back(
+      {"head", std::move(head), {{"x", model.nodes.back().name}, {"targets", "targets"}}});
+  return model;
+}
+
+double AttentionCost(const SelfAttention::Options& attention, int64_t sequence_length) {
+  const int64_t projections = 2 * attention.hidden * (attention.heads + attention.kv_heads);
+  const int64_t scores = attention.heads * sequence_length * (attention.causal ? 1 : 2);
+  return static_cast<double>(attention.head_dim) * static_cast<double>(projections + scores);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,56 @@
+// What the built-in language models have in common: a chain from token ids to a loss.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "worker/nn/linear.h"
+#include "worker/nn/transformer.h"
+#include "worker/pipeline/model_graph.h"
+
+namespace lockstep {
+
+// What a job decides for every block.
+struct ModelSettings {
+  at::ScalarType dtype = at::kFloat;
+  int64_t vocabulary = 0;
+  int64_t sequence_length = 0;
+};
+
+// `tokens` and `targets`.
+std::vector<Port> TokenInputs();
+
+using LayerBuilder = std::function<Layer(const BuildContext&)>;
+
+// tokens -> y. The token table is called `table`.weight, and a head may share it.
+BlockDefinition EmbeddingBlock(const ModelSettings& settings, int64_t hidden,
+                               const std::string& table, LayerBuilder build);
+
+// x -> y
+BlockDefinition LayerBlock(const ModelSettings& settings, int64_t hidden, double cost,
+                           LayerBuilder build);
+
+struct HeadOptions {
+  int64_t hidden = 0;
+  // The output projection's weight is `table`.weight. An embedding's name ties the two.
+  std::string table;
+  double stddev = 0.02;
+  std::string bias;  // Its full name; none if empty.
+  // Optional: what comes before the projection.
+  LayerBuilder transform;
+};
+
+// x, targets -> loss: the cross-entropy, summed over the targets that are not masked.
+BlockDefinition HeadBlock(const ModelSettings& settings, const HeadOptions& options);
+
+// Blocks `embedding`, `layer.0`, ..., `head`.
+ModelDescription ChainModel(BlockDefinition embedding, int layers,
+                            const std::function<BlockDefinition(int index)>& layer,
+                            BlockDefinition head);
+
+// In the unit of BlockDefinition::cost.
+double AttentionCost(const SelfAttention::Options& attention, int64_t sequence_length);
+
+}  // namespace lockstep
