@@ -1,0 +1,29 @@
+// What a resolved job means for the planner, the interpreter and the optimizer.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/plan/planner.h"
+#include "lockstep/v1/job.pb.h"
+#include "worker/optim/gradient_guard.h"
+#include "worker/optim/optimizer.h"
+#include "worker/pipeline/block_call.h"
+
+namespace lockstep {
+
+PlanOptions PlanOptionsOf(const v1::JobSpec& job, const Graph& graph, bool forward_only);
+Keep KeepOf(const v1::JobSpec& job);
+BucketOptions BucketOptionsOf(const v1::JobSpec& job);
+// The result refers to `job`.
+OptimizerOptions OptimizerOptionsOf(const v1::JobSpec& job);
+std::optional<GradientGuard::LossScale> LossScaleOf(const v1::JobSpec& job);
+bool IsFrozen(const v1::JobSpec& job, const std::string& parameter);
+
+// Throws, on every rank, if a pattern of `training.freeze` or `optimizer.groups` matches no
+// parameter of any rank.
+void CheckPatternsMatch(const v1::JobSpec& job, const std::vector<Parameter*>& parameters,
+                        Communicator& world, c10::Device device);
+
+}  // namespace lockstep

@@ -1,0 +1,95 @@
+#include "worker/trainer/trace.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <filesystem>
+#include <fstream>
+#include <system_error>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
+#include "worker/comm/exchange.h"
+
+namespace lockstep {
+namespace {
+
+void Write(const std::string& path, std::ios::openmode mode, const std::string& text) {
+  std::error_code ignored;  // Opening the file then fails, and says why.
+  std::filesystem::create_directories(std::filesystem::path(path).parent_path(), ignored);
+  std::ofstream file(path, mode);
+  if (file << text << std::flush) return;
+  throw std::runtime_error(absl::StrCat("trace.path: cannot write ", path, ": ",
+                                        std::generic_category().message(errno)));
+}
+
+const char* Category(ActionKind kind) {
+  if (kind == ActionKind::kForward) return "forward";
+  if (kind == ActionKind::kBackward) return "backward";
+  return kind == ActionKind::kBackwardInput ? "backward_input" : "backward_weight";
+}
+
+}  // namespace
+
+Trace::Trace(const v1::JobSpec& job, Fabric& fabric) : path_(job.trace().path()), fabric_(&fabric) {
+  if (path_.empty()) return;
+  const int64_t first = job.trace().first_step();
+  steps_ = {first, std::min(first + job.trace().steps(), int64_t{job.training().steps()} + 1)};
+  if (fabric.rank() == 0) Write(path_, std::ios::app, "");
+}
+
+bool Trace::BeginStep(int step) {
+  step_ = step;
+  if (step < steps_.begin || step >= steps_.end) return false;
+  if (!origin_) {
+    origin_.emplace(fabric_->device()).Wait();
+    origin_microseconds_ = static_cast<double>(absl::ToUnixMicros(absl::Now()));
+  }
+  return true;
+}
+
+void Trace::Record(const Action& action, const Marker& start) {
+  events_.push_back({step_, action, start, Marker(fabric_->device())});
+}
+
+void Trace::RecordOptimizer(const Marker& start) {
+  events_.push_back({step_, std::nullopt, start, Marker(fabric_->device())});
+}
+
+std::string Trace::Json() const {
+  const int rank = fabric_->rank();
+  const auto [tp, dp, pp] = fabric_->mesh().CoordinateOf(rank);
+  std::string json = absl::StrFormat(
+      R"json({"ph":"M","name":"process_name","pid":%d,"args":{"name":"rank %d (tp %d, dp %d, pp %d)"}})json",
+      rank, rank, tp, dp, pp);
+  for (const auto& [step, action, start, end] : events_) {
+    const char* category = action ? Category(action->kind) : "optimizer";
+    std::string name = category;
+    std::string args = absl::StrCat("\"step\":", step);
+    if (action) {
+      absl::StrAppend(&name, " ", action->microbatch);
+      absl::StrAppendFormat(&args, R"(,"stage":%d,"microbatch":%d,"slice":%d)", action->stage,
+                            action->microbatch, action->slice);
+    }
+    absl::StrAppendFormat(
+        &json,
+        ",\n"
+        R"({"ph":"X","name":"%s","cat":"%s","pid":%d,"tid":0,"ts":%.1f,"dur":%.1f,"args":{%s}})",
+        name, category, rank, origin_microseconds_ + 1e6 * start.SecondsSince(origin_.value()),
+        1e6 * end.SecondsSince(start), args);
+  }
+  return json;
+}
+
+void Trace::EndStep() {
+  if (step_ + 1 != steps_.end) return;
+  const std::vector<std::string> ranks =
+      AllGatherText(fabric_->Group(Axis::kWorld), fabric_->device(), Json());
+  events_.clear();
+  if (fabric_->rank() != 0) return;
+  Write(path_, std::ios::trunc,
+        absl::StrCat("{\"traceEvents\":[\n", absl::StrJoin(ranks, ",\n"), "\n]}\n"));
+}
+
+}  // namespace lockstep

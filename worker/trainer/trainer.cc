@@ -1,0 +1,198 @@
+#include "worker/trainer/trainer.h"
+
+#include <utility>
+
+#include "ATen/ops/stack.h"
+#include "ATen/ops/zeros.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "common/job/job.h"
+#include "worker/comm/exchange.h"
+#include "worker/models/job_model.h"
+#include "worker/trainer/errors.h"
+#include "worker/trainer/settings.h"
+
+namespace lockstep {
+namespace {
+
+// Copies of different sizes would make a collective overrun its buffer.
+void CheckCopiesAgree(const Parameter& parameter, Communicator& holders, c10::Device device) {
+  const std::string shape = absl::StrJoin(parameter.shards[0].spec.global_shape, "x") + "/" +
+                            absl::StrJoin(parameter.value.sizes(), "x");
+  for (const std::string& other : AllGatherText(holders, device, shape)) {
+    if (other == shape) continue;
+    throw std::invalid_argument("two layers give different shapes to " + parameter.name());
+  }
+}
+
+Replicas ConnectReplicas(const LocalModel& model, const std::vector<Parameter*>& parameters,
+                         Fabric& fabric) {
+  Replicas replicas = {.data = &fabric.Group(Axis::kData),
+                       .expert_data = &fabric.Group(Axis::kExpertData)};
+  const std::vector<int> pipeline = fabric.mesh().Group(Axis::kPipeline, fabric.rank());
+  for (auto [name, ranks] : model.RanksOfSharedParameters()) {
+    for (int& rank : ranks) rank = pipeline[rank];
+    if (ranks.size() > 1 && std::ranges::find(ranks, fabric.rank()) != ranks.end()) {
+      replicas.tied[name] = &fabric.Group(ranks);
+      CheckCopiesAgree(**std::ranges::find(parameters, name, &Parameter::name),
+                       *replicas.tied[name], fabric.device());
+    }
+  }
+  return replicas;
+}
+
+// Linux grants any allocation and later kills the process, which a daemon must not risk.
+void CheckStateFits(const v1::JobSpec& job, const std::vector<Parameter*>& parameters,
+                    const Backend& backend) {
+  const Layout layout = JobLayout(job);
+  const int slots = job.optimizer().name() == "adamw" ? 2 : job.optimizer().momentum() != 0 ? 1 : 0;
+  double needed = 0;
+  for (const Parameter* parameter : parameters) {
+    const at::Tensor& value = parameter->value;
+    const int sharers =
+        job.parallelism().zero_stage() == 0 ? 1 : layout.dp / (parameter->expert ? layout.ep : 1);
+    const int masters = value.element_size() < 4 ? 1 : 0;
+    const double wide_copies = parameter->trainable() ? 1 + 1.0 * (slots + masters) / sharers : 0;
+    needed +=
+        static_cast<double>(value.nbytes()) + 4 * wide_copies * static_cast<double>(value.numel());
+  }
+  const auto available = static_cast<double>(backend.AvailableMemoryBytes());
+  if (needed <= available) return;
+  throw std::runtime_error(
+      absl::StrFormat("out of memory: this rank's weights, gradients and optimizer state need %.1f "
+                      "GiB, and %.1f GiB "
+                      "are free; raise parallelism.tp or pp, or use zero_stage 1",
+                      needed / (1 << 30), available / (1 << 30)));
+}
+
+}  // namespace
+
+Trainer::Trainer(v1::JobSpec job, Fabric& fabric, const BlockRegistry& registry, const Start& start)
+    : job_(std::move(job)),
+      fabric_(fabric),
+      coordinate_(fabric.mesh().CoordinateOf(fabric.rank())),
+      training_data_(start.data ? start.data : OrThrow(Dataset::Open(job_, Split::kTrain))),
+      validation_data_(OrThrow(Dataset::Open(job_, Split::kValidation))),
+      trace_(job_, fabric),
+      graph_(OrThrow(JobModel(job_, registry))),
+      training_plan_(OrThrow(
+          MakePlan(graph_.graph(), PlanOptionsOf(job_, graph_.graph(), /*forward_only=*/false)))),
+      evaluation_plan_(OrThrow(
+          MakePlan(graph_.graph(), PlanOptionsOf(job_, graph_.graph(), /*forward_only=*/true)))),
+      parameters_({.seed = static_cast<uint64_t>(job_.seed()),
+                   .tensor = at::TensorOptions(fabric.device()).dtype(ComputeType(job_)),
+                   .frozen = [this](const std::string& name) { return IsFrozen(job_, name); }}),
+      model_(graph_, training_plan_, coordinate_.pp,
+             {.store = &parameters_,
+              .tp = {&fabric.Group(Axis::kTensor), job_.parallelism().sequence_parallel()},
+              .expert_group = &fabric.Group(Axis::kExpert)}),
+      buckets_(AllocateState(/*initialize=*/start.checkpoint.empty())),
+      reducer_(buckets_, fabric.Group(Axis::kTensor)),
+      state_{.optimizer = {buckets_, fabric.device(), OptimizerOptionsOf(job_)},
+             .guard = {fabric.device(), job_.optimizer().clip_grad_norm(), LossScaleOf(job_)},
+             .random = {static_cast<uint64_t>(job_.seed()), fabric.mesh(), fabric.rank()}} {
+  if (!start.checkpoint.empty()) {
+    LoadCheckpoint(start.checkpoint, start.weights_only, job_, fabric, state_);
+  }
+}
+
+std::vector<Bucket> Trainer::AllocateState(bool initialize) {
+  const std::vector<Parameter*> parameters = parameters_.parameters();
+  const Replicas replicas = ConnectReplicas(model_, parameters, fabric_);
+  CheckStateFits(job_, parameters, fabric_.backend());
+  CheckPatternsMatch(job_, parameters, fabric_.Group(Axis::kWorld), fabric_.device());
+  if (initialize) parameters_.Initialize();
+  return MakeBuckets(parameters, replicas, BucketOptionsOf(job_));
+}
+
+RunOptions Trainer::BaseRunOptions() {
+  return {.random = state_.random,
+          .before_use = [this](const Parameter& parameter) { state_.optimizer.Await(parameter); }};
+}
+
+at::Tensor Trainer::SumOnce(const Tensors& terms) const {
+  if (coordinate_.tp == 0 && !terms.empty()) return at::stack(terms).sum(at::kDouble);
+  return at::zeros({}, at::TensorOptions(fabric_.device()).dtype(at::kDouble));
+}
+
+StepOutcome::Figures Trainer::Train() {
+  const int batch_size = job_.training().global_batch_size();
+  const Batch batch =
+      ReadBatch(job_, *training_data_, {state_.samples, state_.samples + batch_size},
+                coordinate_.dp, fabric_.device());
+  const bool tracing = trace_.BeginStep(state_.step + 1);
+  const at::Tensor loss_scale = state_.guard.loss_scale().clone();
+
+  // Every target weighs the same, whichever microbatch and replica it falls in.
+  Pending counting;
+  if (model_.RankOfValue(graph_.result()) == coordinate_.pp) {
+    counting = fabric_.Group(Axis::kData).AllReduce(batch.targets);
+  }
+  const auto targets = [&] {
+    counting.Wait();
+    return batch.targets.clamp_min(1);
+  };
+
+  RunOptions options = BaseRunOptions();
+  options.random = state_.random.Split();
+  options.keep = KeepOf(job_);
+  options.result_gradient = [&] { return loss_scale / targets(); };
+  options.auxiliary_gradient = loss_scale / batch_size;
+  options.gradient_ready = [&](const Parameter& parameter) { reducer_.MarkReady(parameter); };
+  if (tracing) options.computed = std::bind_front(&Trace::Record, &trace_);
+  reducer_.BeginStep();
+  const RunResult result =
+      RunPlan(training_plan_, model_, fabric_.Group(Axis::kPipeline), batch.slices, options);
+
+  const Marker backward_done(fabric_.device());
+  reducer_.Finish();
+  const at::Tensor sums =
+      at::stack({SumOnce(result.values) / targets(), SumOnce(result.auxiliary_losses) / batch_size,
+                 loss_scale.new_full({}, static_cast<double>(result.auxiliary_losses.size())),
+                 reducer_.SquaredNorm(fabric_.device())});
+  fabric_.Group(Axis::kWorld).AllReduce(sums).Wait();
+  const GradientGuard::Verdict verdict = state_.guard.Judge(sums[3]);
+  state_.optimizer.Step(LearningRate(job_.optimizer(), ++state_.step), verdict.divisor,
+                        verdict.skip);
+  state_.samples += batch_size;
+  if (tracing) {
+    trace_.RecordOptimizer(backward_done);
+    trace_.EndStep();
+  }
+  return {.loss = sums[0],
+          .grad_norm = verdict.norm,
+          .auxiliary_loss = sums[1],
+          .auxiliary_terms = sums[2],
+          .loss_scale = loss_scale,
+          .skipped_steps = state_.guard.skipped_steps(),
+          .hopeless_steps = state_.guard.hopeless_steps()};
+}
+
+at::Tensor Trainer::Evaluate() {
+  const at::Tensor sums = at::stack({SumOnce({}), SumOnce({})});
+  const int64_t size = validation_data_->size();
+  for (int64_t first = 0; first < size; first += job_.training().global_batch_size()) {
+    const Batch batch =
+        ReadBatch(job_, *validation_data_, {first, size}, coordinate_.dp, fabric_.device());
+    const RunResult result = RunPlan(evaluation_plan_, model_, fabric_.Group(Axis::kPipeline),
+                                     batch.slices, BaseRunOptions());
+    if (result.rank != coordinate_.pp) continue;
+    sums.add_(at::stack({SumOnce(result.values), SumOnce({batch.targets})}));
+  }
+  fabric_.Group(Axis::kWorld).AllReduce(sums).Wait();
+  return sums[0] / sums[1].clamp_min(1);
+}
+
+std::vector<StateEntry> Trainer::EntriesToSave() {
+  state_.optimizer.AwaitAll();
+  return DistinctEntries(state_, fabric_);
+}
+
+StepOutcome Trainer::Step(const Marker& started, bool evaluate) {
+  StepOutcome::Figures figures = Train();
+  const Marker updated(fabric_.device());
+  if (evaluate && validation_data_->size() > 0) figures.validation_loss = Evaluate();
+  return {job_, state_.step, figures, started, updated};
+}
+
+}  // namespace lockstep

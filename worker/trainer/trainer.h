@@ -1,0 +1,67 @@
+// One rank of a job: its part of the model, its data and its optimizer, one step at a time.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "lockstep/v1/job.pb.h"
+#include "worker/comm/fabric.h"
+#include "worker/data/dataset.h"
+#include "worker/models/registry.h"
+#include "worker/optim/gradient_reducer.h"
+#include "worker/trainer/batches.h"
+#include "worker/trainer/step_outcome.h"
+#include "worker/trainer/trace.h"
+#include "worker/trainer/training_state.h"
+
+namespace lockstep {
+
+// Every rank of a job makes the same calls in the same order. Errors are exceptions.
+class Trainer {
+ public:
+  struct Start {
+    std::string checkpoint;  // Empty for initial weights.
+    bool weights_only = false;
+    // Optional: samples to train on in place of `data.train`.
+    std::shared_ptr<const Dataset> data;
+  };
+
+  // `job` is resolved and `fabric` joined.
+  Trainer(v1::JobSpec job, Fabric& fabric, const BlockRegistry& registry, const Start& start);
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
+
+  // Runs the next step. Its speed is measured from `started`.
+  StepOutcome Step(const Marker& started, bool evaluate);
+
+  // This rank's part of a checkpoint, as views that the next step overwrites.
+  std::vector<StateEntry> EntriesToSave();
+
+  const TrainingState& state() const { return state_; }
+
+ private:
+  std::vector<Bucket> AllocateState(bool initialize);
+  RunOptions BaseRunOptions();
+  StepOutcome::Figures Train();
+  at::Tensor Evaluate();
+  // An fp64 scalar to which only one rank of each tensor-parallel group contributes.
+  at::Tensor SumOnce(const Tensors& terms) const;
+
+  v1::JobSpec job_;
+  Fabric& fabric_;
+  Coordinate coordinate_;
+  std::shared_ptr<const Dataset> training_data_;
+  std::unique_ptr<Dataset> validation_data_;
+  Trace trace_;
+  ModelGraph graph_;
+  Plan training_plan_;
+  Plan evaluation_plan_;
+  ParameterStore parameters_;
+  LocalModel model_;
+  std::vector<Bucket> buckets_;
+  GradientReducer reducer_;
+  TrainingState state_;
+};
+
+}  // namespace lockstep
