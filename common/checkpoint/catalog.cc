@@ -32,7 +32,7 @@ absl::Status Check(const std::string& folder, std::optional<int> named,
 absl::StatusOr<CheckpointInfo> Examine(const std::string& folder, std::optional<int> named,
                                        const std::set<int>& damaged) {
   CheckpointInfo info = {.folder = folder, .step = named.value_or(0)};
-  const absl::Status status = Check(folder, named, damaged, info.step);
+  absl::Status status = Check(folder, named, damaged, info.step);
   info.problem = status.message();
   if (absl::IsNotFound(status)) {
     info.health = CheckpointHealth::kPartial;

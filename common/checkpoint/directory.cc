@@ -133,11 +133,11 @@ CheckpointDirectory::CheckpointDirectory(std::string path, std::string token, De
     : path_(std::move(path)), token_(std::move(token)), lock_(std::move(lock)), files_(files) {}
 
 absl::StatusOr<std::unique_ptr<CheckpointDirectory>> CheckpointDirectory::Claim(
-    const std::string& path, const std::string& job_id, std::string token, FileSystem& files) {
+    const std::string& path, const std::string& job_id, FileSystem& files) {
   if (path.empty()) return absl::InvalidArgumentError("the checkpoint directory's path is empty");
   RETURN_IF_ERROR(MakeFolders(path, files));
   ASSIGN_OR_RETURN(Descriptor lock, Lock(path));
-  if (token.empty()) token = NewToken();
+  std::string token = NewToken();
   RETURN_IF_ERROR(WriteAtomically(path, kTokenName,
                                   absl::StrCat(token, "\n", DescribeHolder(job_id), "\n"), files));
   return std::unique_ptr<CheckpointDirectory>(
@@ -146,7 +146,7 @@ absl::StatusOr<std::unique_ptr<CheckpointDirectory>> CheckpointDirectory::Claim(
 
 absl::StatusOr<std::string> CheckpointDirectory::Commit(const v1::JobSpec& job,
                                                         std::span<const v1::SaveResult> results) {
-  const std::string folder = StepFolder(path_, results.empty() ? 0 : results.front().step());
+  std::string folder = StepFolder(path_, results.empty() ? 0 : results.front().step());
   if (const auto old = ReadManifest(folder); absl::IsUnimplemented(old.status())) {
     return old.status();
   }

@@ -18,15 +18,11 @@ class CheckpointDirectory {
  public:
   // Creates the directory, proves it writable, and locks it until the result is dropped or the
   // process dies. AlreadyExists, naming the holder, if a live job of any controller has it.
-  //
-  // An empty `token` draws a new one. A restarted controller passes the job's old token, so that
-  // attempts which are just starting still recognise the directory.
   static absl::StatusOr<std::unique_ptr<CheckpointDirectory>> Claim(
-      const std::string& path, const std::string& job_id, std::string token = "",
-      FileSystem& files = FileSystem::Local());
+      const std::string& path, const std::string& job_id, FileSystem& files = FileSystem::Local());
 
   const std::string& path() const { return path_; }
-  // For AttemptSpec.directory_token.
+  // For AttemptSpec.directory_token. Each claim draws a new one.
   const std::string& token() const { return token_; }
 
   // Makes a checkpoint of one result from each rank, and gives its folder. Fails if a rank failed,

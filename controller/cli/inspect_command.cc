@@ -128,7 +128,7 @@ absl::Status PrintJson(const Report& report, std::ostream& out) {
     if (!checkpoint.problem.empty()) entry["problem"] = checkpoint.problem;
     json["checkpoints"].push_back(std::move(entry));
   }
-  out << json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) << "\n";
+  out << json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) << "\n";
   return absl::OkStatus();
 }
 

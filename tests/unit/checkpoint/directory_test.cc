@@ -63,7 +63,7 @@ struct TestRun {
   FaultyFileSystem files;
   std::string path = NewFolder() + "/out/run";
   std::unique_ptr<CheckpointDirectory> directory =
-      CheckpointDirectory::Claim(path, "first", "", files).value();
+      CheckpointDirectory::Claim(path, "first", files).value();
 };
 
 class DirectoryTest : public testing::Test, protected TestRun {};
@@ -78,8 +78,6 @@ TEST_F(DirectoryTest, OneLiveJobAtATime) {
   EXPECT_OK(CheckSharedDirectory(path, token, 0));
   directory.reset();
   EXPECT_NE(CheckpointDirectory::Claim(path, "second").value()->token(), token);
-  EXPECT_OK(CheckpointDirectory::Claim(path, "first", token));
-  EXPECT_OK(CheckSharedDirectory(path, token, 0));
 }
 
 TEST_F(DirectoryTest, AClaimHoldsAgainstOtherProcessesAndDiesWithItsOwn) {
@@ -101,8 +99,7 @@ TEST_F(DirectoryTest, AnUnwritableDirectoryFailsAtOnce) {
   EXPECT_THAT(CheckSharedDirectory(path, directory->token(), 3, files),
               FailsWith(AllOf(HasSubstr("not writable for rank 3"), HasSubstr("Read-only"))));
   directory.reset();
-  EXPECT_THAT(CheckpointDirectory::Claim(path, "job", "", files),
-              FailsWith(HasSubstr("Read-only")));
+  EXPECT_THAT(CheckpointDirectory::Claim(path, "job", files), FailsWith(HasSubstr("Read-only")));
   Spit(path + "/file", "");
   EXPECT_THAT(CheckpointDirectory::Claim(path + "/file/run", "job"),
               FailsWith(HasSubstr("cannot create the folder " + path + "/file")));
