@@ -102,8 +102,9 @@ absl::StatusOr<std::unique_ptr<Subprocess>> LocalCluster::StartWorker(size_t ind
       options_.device == "cuda" ? absl::StrCat("cuda:", index) : options_.device,
       "--quiet"};
   if (options_.threads > 0) command.push_back(absl::StrCat("--threads=", options_.threads));
-  // Standard output belongs to the command's own results.
-  return Subprocess::Start(command, STDERR_FILENO);
+  // Gloo announces every connection on standard output, which belongs to the command's results.
+  const Descriptor discard(open("/dev/null", O_WRONLY | O_CLOEXEC));
+  return Subprocess::Start(command, discard.get());
 }
 
 absl::StatusOr<v1::ListWorkersResponse> LocalCluster::GrowTo(

@@ -9,6 +9,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "common/base/log.h"
 #include "common/base/signals.h"
 #include "common/base/status_macros.h"
 #include "common/job/job.h"
@@ -67,7 +68,7 @@ absl::Status CheckBlockKinds(const v1::JobSpec& job, const Client& client) {
 }
 
 // Follows the job to its end. If the metrics cannot be written, training is worth more: it goes on,
-// and the error comes last.
+// and the command fails only afterwards.
 absl::Status Follow(const Client& client, const std::string& id, bool json,
                     std::optional<MetricsFile>& metrics) {
   v1::WatchJobRequest request;
@@ -77,7 +78,9 @@ absl::Status Follow(const Client& client, const std::string& id, bool json,
   JobDisplay display(/*progress=*/!json);
   ASSIGN_OR_RETURN(const v1::Job job, client.Watch(request, [&](const v1::Job& update) {
     for (const v1::StepMetrics& step : update.metrics()) {
-      if (metrics && written.ok()) written = metrics->Write(step);
+      if (!metrics || !written.ok()) break;
+      written = metrics->Write(step);
+      if (!written.ok()) std::cerr << "warning: " + Printable(written.message()) + "\n";
     }
     display.Show(update);
     return true;

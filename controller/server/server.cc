@@ -19,8 +19,9 @@ namespace {
 
 template <typename Message>
 grpc::Status Answer(absl::StatusOr<Message> result, Message* response) {
-  if (result.ok()) *response = *std::move(result);
-  return ToGrpc(result.status());
+  if (!result.ok()) return ToGrpc(result.status());
+  *response = *std::move(result);
+  return grpc::Status::OK;
 }
 
 class ControllerService final : public v1::ControllerService::Service {

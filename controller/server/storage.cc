@@ -47,7 +47,7 @@ absl::StatusOr<ResumePoint> FindOwn(const v1::JobSpec& job, std::set<int>& damag
   while (true) {
     ASSIGN_OR_RETURN(ResumePoint point, FindResumePoint(job.checkpoint().directory(), damaged));
     if (!point.checkpoint || point.checkpoint->step < job.training().steps()) return point;
-    const absl::Status verified = Verify(point.checkpoint->folder);
+    absl::Status verified = Verify(point.checkpoint->folder);
     if (verified.ok()) return point;
     if (!absl::IsDataLoss(verified)) return verified;
     damaged.insert(point.checkpoint->step);
