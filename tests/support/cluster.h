@@ -1,0 +1,98 @@
+// A real controller and real workers on loopback, for end-to-end tests.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/checkpoint/file_system.h"
+#include "controller/cli/client.h"
+#include "google/protobuf/json/json.h"
+#include "tests/support/process.h"
+
+namespace lockstep {
+
+// A Llama that takes milliseconds a step, on the project's own text. The three sections are
+// the insides of YAML mappings.
+struct TinyJob {
+  std::string name = "tiny";
+  int steps = 10;
+  std::string parallelism;
+  std::string checkpoint;
+  std::string optimizer = "learning_rate: 3e-3";
+  std::string train;  // A path, to train on other text.
+
+  // Writes a new job file, and gives its path.
+  std::string Write() const;
+};
+
+// Throws if `json` is not such a message.
+template <typename Message>
+Message FromJson(const std::string& json) {
+  Message message;
+  const absl::Status status = google::protobuf::json::JsonStringToMessage(json, &message);
+  if (!status.ok()) throw std::runtime_error(status.ToString() + " in: " + json);
+  return message;
+}
+
+std::vector<v1::StepMetrics> ReadMetrics(const std::string& path);
+std::vector<std::string> EventsOf(const v1::Job& job, v1::JobEvent::Kind kind);
+
+// Listens on a loopback port, like a stranger's server. The port lies below the ephemeral ones, so
+// nothing is likely to take it, or those right after it, by chance.
+class HeldPort {
+ public:
+  HeldPort();
+
+  int port() const { return port_; }
+
+ private:
+  Descriptor socket_;
+  int port_ = 0;
+};
+
+class Cluster {
+ public:
+  // Picks the controller's address, and starts nothing.
+  Cluster();
+  // Prints the logs if the test has failed.
+  ~Cluster();
+
+  // Replaces the controller if there is one. By default it gets rendezvous ports of its own.
+  void StartController(const std::vector<std::string>& flags = {});
+  // Does not wait for them to join.
+  void AddWorkers(int count, const std::string& program = kWorkerProgram);
+  // Until exactly `count` are connected, and all of them idle.
+  void AwaitIdleWorkers(int count) const;
+
+  const std::string& address() const { return address_; }
+  const Client& client() const { return *client_; }
+  Process& controller() { return *controller_; }
+  // The one named `worker-INDEX`.
+  Process& worker(int index) { return workers_[index]; }
+
+  // The `lockstep` command, pointed at this controller.
+  Outcome Cli(std::vector<std::string> arguments) const;
+  // `method` is ControllerService's unless it has a slash.
+  Outcome Grpcurl(const std::string& method, const std::string& json) const;
+
+  // Gives the job's id.
+  std::string Submit(const TinyJob& job) const;
+  // The job once `condition` holds or it has ended.
+  v1::Job AwaitJob(const std::string& id,
+                   const std::function<bool(const v1::Job&)>& condition) const;
+  v1::Job AwaitStep(const std::string& id, int step) const;
+  v1::Job AwaitEnd(const std::string& id) const;
+
+ private:
+  std::string address_;
+  std::string state_dir_ = NewFolder() + "/state";
+  std::unique_ptr<Client> client_;
+  std::optional<Process> controller_;
+  std::deque<Process> workers_;
+};
+
+}  // namespace lockstep
