@@ -107,6 +107,7 @@ on ${TEXT:-"Lockstep's own sources"}. To ask about the job from another terminal
 
 MESSAGE
 # In the background, because the shell handles no signal while a command runs in the foreground.
-"$BIN/lockstep" watch "$id" &
+# There it would ignore Ctrl-C, and complain of the controller that has not.
+(trap - INT && exec "$BIN/lockstep" watch "$id") &
 wait $!
 printf '\nTo look into the checkpoint: %q inspect %q\n' "$BIN/lockstep" "$WORK/checkpoints"
