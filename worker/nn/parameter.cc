@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "ATen/ops/empty.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "common/base/hash.h"
 #include "worker/kernels/autograd.h"
 
@@ -66,6 +68,20 @@ std::vector<at::Tensor> Parameter::ByShard(const at::Tensor& tensor) const {
   return tensor.view(-1).split_with_sizes(sizes);
 }
 
+std::string Signature(const std::vector<ParameterShard>& shards) {
+  return absl::StrJoin(shards, " and ", [](std::string* text, const ParameterShard& shard) {
+    absl::StrAppend(text, "[", absl::StrJoin(shard.spec.shape(), ", "), "] of [",
+                    absl::StrJoin(shard.spec.global_shape, ", "), "], starting with mean ",
+                    shard.initial.mean, " and deviation ", shard.initial.stddev);
+  });
+}
+
+void CheckSameSignature(const std::string& name, const std::string& one, const std::string& other) {
+  if (one == other) return;
+  throw std::invalid_argument(
+      absl::StrCat("the layers that share ", name, " disagree: ", one, ", or ", other));
+}
+
 at::Tensor Track(const Parameter& parameter) {
   return Differentiable(
       parameter.value, at::Tensor(),
@@ -86,9 +102,8 @@ Parameter& ParameterStore::Create(std::vector<ParameterShard> shards, bool exper
     for (ParameterShard& shard : parameter->shards) {
       shard.frozen = options_.frozen && options_.frozen(shard.spec.name);
     }
-  } else if (!std::ranges::equal(parameter->shards, shards, {}, &ParameterShard::spec,
-                                 &ParameterShard::spec)) {
-    throw std::invalid_argument("two layers give different shapes to " + parameter->name());
+  } else {
+    CheckSameSignature(parameter->name(), Signature(parameter->shards), Signature(shards));
   }
   if (std::ranges::find(requested_, parameter) == requested_.end()) requested_.push_back(parameter);
   return *parameter;

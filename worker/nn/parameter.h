@@ -46,6 +46,11 @@ struct Parameter {
   std::vector<at::Tensor> ByShard(const at::Tensor& tensor) const;
 };
 
+// The shapes and initial distributions, as text. Layers that share a parameter must agree on them,
+// or it would depend on the layout whose version counts. The check throws std::invalid_argument.
+std::string Signature(const std::vector<ParameterShard>& shards);
+void CheckSameSignature(const std::string& name, const std::string& one, const std::string& other);
+
 // The parameter's value as autograd sees it: gradients that reach it add to `gradient`.
 at::Tensor Track(const Parameter& parameter);
 
@@ -60,7 +65,7 @@ class ParameterStore {
   explicit ParameterStore(Options options) : options_(std::move(options)) {}
 
   // Creates the parameter on the device, without values. A name that exists gives the same one
-  // again, which ties two layers; it throws std::invalid_argument if they disagree on its shape.
+  // again, which ties two layers.
   Parameter& Create(std::vector<ParameterShard> shards, bool expert = false);
 
   // Gives every parameter its initial values. A run that loads a checkpoint need not.

@@ -5,7 +5,6 @@
 #include "ATen/ops/stack.h"
 #include "ATen/ops/zeros.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "common/job/job.h"
 #include "worker/comm/exchange.h"
 #include "worker/models/job_model.h"
@@ -15,14 +14,9 @@
 namespace lockstep {
 namespace {
 
-// Copies of different sizes would make a collective overrun its buffer.
 void CheckCopiesAgree(const Parameter& parameter, Communicator& holders, c10::Device device) {
-  const std::string shape = absl::StrJoin(parameter.shards[0].spec.global_shape, "x") + "/" +
-                            absl::StrJoin(parameter.value.sizes(), "x");
-  for (const std::string& other : AllGatherText(holders, device, shape)) {
-    if (other == shape) continue;
-    throw std::invalid_argument("two layers give different shapes to " + parameter.name());
-  }
+  const std::vector<std::string> all = AllGatherText(holders, device, Signature(parameter.shards));
+  for (const std::string& other : all) CheckSameSignature(parameter.name(), all.front(), other);
 }
 
 Replicas ConnectReplicas(const LocalModel& model, const std::vector<Parameter*>& parameters,
