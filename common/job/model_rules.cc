@@ -61,6 +61,9 @@ ModelShape ResolveLlama(v1::LlamaConfig& llama, JobProblems& problems) {
                         absl::StrFormat("%d is more than num_local_experts, which is %d",
                                         llama.num_experts_per_tok(), llama.num_local_experts())});
   }
+  if (llama.mlp_bias() && llama.num_local_experts() > 0) {
+    problems.push_back({"model.llama.mlp_bias", "experts have no biases"});
+  }
   const double attention =
       2.0 * (llama.num_attention_heads() + llama.num_key_value_heads()) * llama.head_dim();
   const double mlp = 3.0 * std::max(1, llama.num_local_experts()) * llama.intermediate_size();

@@ -142,6 +142,7 @@ TEST(ResolveTest, EachMistakeIsOneProblemThatNamesItsField) {
       {"model: {llama: {num_key_value_heads: 5}}", "model.llama.num_key_value_heads", "divide"},
       {"model: {llama: {hidden_size: 36}}", "model.llama.head_dim", "even"},
       {"model: {llama: {num_local_experts: 1}}", "model.llama.num_experts_per_tok", "more than"},
+      {"model: {llama: {num_local_experts: 2, mlp_bias: true}}", "model.llama.mlp_bias", "experts"},
       {"model: {gpt2: {n_head: 5}}", "model.gpt2.n_head", "n_embd"},
       {"model: {gpt2: {n_embd: 120000, n_layer: 4096}}", "model.gpt2", "parameters"},
       {"model: {bert: {hidden_size: 64}}", "model.bert.num_attention_heads", "hidden_size"},
