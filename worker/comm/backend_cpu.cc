@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <fstream>
+#include <iostream>
 #include <string>
 
 #include "ATen/ops/empty.h"
+#include "absl/cleanup/cleanup.h"
 #include "torch/csrc/distributed/c10d/ProcessGroupGloo.hpp"
 #include "worker/comm/backend.h"
 #include "worker/comm/process_group.h"
@@ -61,6 +63,9 @@ class CpuBackend final : public Backend {
                                         int size) override {
     auto options = c10d::ProcessGroupGloo::Options::create(kCommunicationTimeout);
     options->devices = {c10d::ProcessGroupGloo::createDeviceForHostname(address_)};
+    // Gloo announces every group on standard output.
+    std::cout.setstate(std::ios::failbit);
+    const absl::Cleanup unmute = [] { std::cout.clear(); };
     return std::make_unique<GlooCommunicator>(
         c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options));
   }

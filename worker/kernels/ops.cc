@@ -1,9 +1,8 @@
 #include "worker/kernels/ops.h"
 
 #include "ATen/Context.h"
-#include "ATen/ops/addmm.h"
 #include "ATen/ops/linalg_vector_norm.h"
-#include "ATen/ops/mul.h"
+#include "ATen/ops/mm.h"
 #include "ATen/ops/silu.h"
 #include "ATen/ops/silu_backward.h"
 #include "worker/kernels/autograd.h"
@@ -13,8 +12,7 @@ namespace lockstep {
 void AccumulateProduct(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b) {
   const at::ScalarType wide = sum.scalar_type();
   if (sum.is_cuda() && a.scalar_type() != wide) {
-    at::Tensor out = sum;
-    at::addmm_out(out, sum, a, b, wide);  // Only cuBLAS multiplies 16-bit inputs into fp32.
+    sum.add_(at::mm(a, b, wide));  // Only cuBLAS multiplies 16-bit inputs into fp32.
   } else {
     sum.addmm_(a.to(wide), b.to(wide));
   }

@@ -1,5 +1,7 @@
 #include "worker/optim/gradient_guard.h"
 
+#include <algorithm>
+
 #include "ATen/TensorOperators.h"
 #include "ATen/ops/full.h"
 
@@ -36,7 +38,7 @@ GradientGuard::Verdict GradientGuard::Judge(const at::Tensor& squared_norm) {
     const at::Tensor grow = good_.add_(1).mul_(finite).ge(dynamic_->growth_interval);
     good_.masked_fill_(grow, 0);
     scale_.mul_(scale_.new_ones({}).masked_fill_(grow, 2).masked_fill_(skip, 0.5))
-        .clamp_(dynamic_->minimum, kMaxLossScale);
+        .clamp_(dynamic_->minimum, std::max(kMaxLossScale, dynamic_->initial));
   }
   return verdict;
 }
