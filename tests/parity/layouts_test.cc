@@ -1,0 +1,208 @@
+// The layout is only a matter of speed: whole jobs on real ranks against the reference.
+
+#include <random>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "gmock/gmock.h"
+#include "tests/parity/harness.h"
+
+namespace lockstep {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+constexpr const char* kTied = "model: {llama: {tie_word_embeddings: true}}";
+
+TEST(Layouts, EveryLayoutTrainsTheSameLlama) {
+  const std::vector<v1::StepMetrics> expected = ReferenceCurve(SmallJob(kLlama));
+  ASSERT_LT(expected.back().loss(), 0.9 * expected.front().loss());
+  const NamedState initial = Train(SmallJob(kLlama, {"training: {steps: 1}"})).initial;
+  std::vector<std::string> layouts = LayoutsOfUpToFourRanks();
+  layouts.emplace_back("parallelism: {tp: 2, dp: 2, pp: 2}");
+  layouts.emplace_back("parallelism: {tp: 2, dp: 2, pp: 2, zero_stage: 1, schedule: afab}");
+  for (const std::string& layout : layouts) {
+    SCOPED_TRACE(layout);
+    const TrainingRun run = Train(SmallJob(
+        kLlama,
+        {layout, "training: {micro_batch_size: 3}",
+         layout.find("dp: 3") == std::string::npos ? "{}" : "training: {micro_batch_size: 2}"}));
+    ExpectSameState(run.initial, initial, {"model/"});
+    ExpectSameCurve(run.steps, expected, 1e-5);
+  }
+}
+
+TEST(Layouts, TheSameLayoutRepeatsBitForBit) {
+  const v1::JobSpec job =
+      SmallJob(kGpt2, {"model: {gpt2: {resid_pdrop: 0.1, embd_pdrop: 0.1, attn_pdrop: 0.1}}",
+                       "parallelism: {tp: 2, dp: 2}", "training: {steps: 3, micro_batch_size: 3}"});
+  const TrainingRun first = Train(job);
+  const TrainingRun second = Train(job);
+  ExpectSameCurve(second.steps, first.steps, 0);
+  ExpectSameState(second.final, first.final);
+}
+
+TEST(Layouts, AnotherSeedStartsElsewhere) {
+  const auto start = [](const char* seed) {
+    return Train(SmallJob(kLlama, {seed, "training: {steps: 1}"}))
+        .initial.at("model/lm_head.weight");
+  };
+  const at::Tensor weight = start("seed: 0");
+  EXPECT_FALSE(weight.equal(start("seed: 1")));
+  EXPECT_NEAR(weight.mean().item<double>(), 0, 0.01);
+  EXPECT_NEAR(weight.std().item<double>(), 0.1, 0.005);
+}
+
+TEST(Layouts, ReplicasCrossAnEpochOfThirteenSamplesTogether) {
+  std::string text;
+  for (int i = 0; i < 13 * 12 + 1; ++i) text += static_cast<char>('a' + i * i % 23);
+  ExpectMatchesReference(
+      SmallJob(kLlama, {"data: {train: [{path: " + WriteFile(text) + "}]}", "parallelism: {dp: 2}",
+                        "training: {global_batch_size: 4}"}));
+}
+
+TEST(Layouts, TiedEmbeddingsStayIdenticalAcrossStages) {
+  ExpectMatchesReference(SmallJob(kLlama, {kTied, "parallelism: {pp: 2, dp: 2}"}));
+}
+
+TEST(Layouts, ThirtyLayersOverFourStagesAllTrain) {
+  const v1::JobSpec job =
+      SmallJob(kLlama, {"model: {llama: {num_hidden_layers: 30}}", "parallelism: {pp: 4}",
+                        "training: {global_batch_size: 4, micro_batch_size: 2}",
+                        "optimizer: {weight_decay: 0, learning_rate: 1e-3}"});
+  const TrainingRun run = Train(job);
+  ExpectSameCurve(run.steps, ReferenceCurve(job), 1e-5);
+  for (int layer = 0; layer < 30; ++layer) {
+    const std::string name = absl::StrFormat("model/model.layers.%d.mlp.up_proj.weight", layer);
+    EXPECT_FALSE(run.final.at(name).equal(run.initial.at(name))) << name;
+  }
+}
+
+TEST(Layouts, FourRanksShareTwoKeyValueHeads) {
+  ExpectMatchesReference(SmallJob(
+      kLlama,
+      {"model: {llama: {num_attention_heads: 8, num_key_value_heads: 2, attention_bias: true}}",
+       "parallelism: {tp: 4}", "training: {micro_batch_size: 12}"}));
+}
+
+TEST(Layouts, FourStagesWithOneMicrobatch) {
+  ExpectMatchesReference(
+      SmallJob(kLlama, {"parallelism: {pp: 4}", "training: {micro_batch_size: 12}"}));
+}
+
+TEST(Layouts, ATokenBeyondTheVocabularyIsTheSameErrorForEveryTp) {
+  const std::string path = WriteFile(std::string(40, 'a') + "\xf0" + std::string(200, 'b'));
+  for (const char* layout :
+       {"parallelism: {tp: 1}", "parallelism: {tp: 2}", "parallelism: {tp: 4}"}) {
+    const v1::JobSpec job = SmallJob(kLlama, {layout, "data: {train: [{path: " + path + "}]}"});
+    EXPECT_THAT([&] { Train(job); }, ThrowsMessage<std::runtime_error>(AllOf(
+                                         HasSubstr(path), HasSubstr("240"), HasSubstr(" 40"))));
+  }
+}
+
+TEST(Layouts, AModelBeyondTheMemoryIsRefusedBeforeItIsFilled) {
+  const v1::JobSpec job = SmallJob(
+      kLlama,
+      {"model: {llama: {hidden_size: 4096, intermediate_size: 16384, num_hidden_layers: 4096}}"});
+  EXPECT_THAT([&] { Train(job); }, ThrowsMessage<std::runtime_error>(HasSubstr("out of memory")));
+}
+
+TEST(Layouts, EveryScheduleCombinesWithEverything) {
+  const std::vector<std::string> base = {kTied, "training: {steps: 4, micro_batch_size: 2}"};
+  const std::vector<v1::StepMetrics> expected = ReferenceCurve(SmallJob(kLlama, base));
+  for (const char* schedule : {"afab", "1f1b", "interleaved", "zb-h1", "zbv"}) {
+    for (const char* options :
+         {"{parallelism: {tp: 2, dp: 2, pp: 2, zero_stage: 1}, training: {recompute: true}}",
+          "parallelism: {pp: 2, sequence_slices: [5, 4, 3]}",
+          "{parallelism: {pp: 3, sequence_slices: [7, 5]}, training: {recompute: true}}",
+          "parallelism: {pp: 4, sequence_slices: [1, 10, 1]}"}) {
+      SCOPED_TRACE(absl::StrFormat("%s with %s", schedule, options));
+      std::vector<std::string> changes = base;
+      changes.emplace_back(options);
+      changes.push_back(absl::StrFormat("parallelism: {schedule: %s}", schedule));
+      ExpectSameCurve(Train(SmallJob(kLlama, changes)).steps, expected, 1e-5);
+    }
+  }
+}
+
+TEST(Layouts, AStageMayHaveNoBlocks) {
+  ExpectMatchesReference(SmallJob(
+      kLlama, {"parallelism: {pp: 3, placement: {embedding: 0, layer.0: 0, layer.1: 0, layer.2: 0,"
+               " layer.3: 2, head: 2}}"}));
+}
+
+TEST(Layouts, Gpt2AndBertMatchTheReference) {
+  for (const char* model : {kGpt2, kBert}) {
+    for (const char* layout : {"{}", "parallelism: {tp: 4}", "parallelism: {dp: 2, pp: 2}",
+                               "parallelism: {tp: 2, pp: 2, sequence_parallel: true}"}) {
+      SCOPED_TRACE(absl::StrFormat("%s with %s", model, layout));
+      ExpectMatchesReference(SmallJob(model, {layout, "training: {micro_batch_size: 6}"}));
+    }
+  }
+}
+
+TEST(Layouts, ExpertsTrainTheSameHoweverTheyAreSpread) {
+  // With one choice for each of a microbatch's two tokens, most of eight experts get none.
+  for (const char* routing : {"training: {micro_batch_size: 3}",
+                              "{model: {llama: {num_local_experts: 8, num_experts_per_tok: 1}},"
+                              " data: {sequence_length: 2}, training: {global_batch_size: 4}}"}) {
+    const std::vector<v1::StepMetrics> expected = ReferenceCurve(SmallJob(kExperts, {routing}));
+    ASSERT_GT(expected.back().auxiliary_loss(), 0);
+    for (const char* layout :
+         {"parallelism: {dp: 4, ep: 1}", "parallelism: {dp: 4, ep: 2, zero_stage: 1}",
+          "parallelism: {dp: 4, ep: 4}", "parallelism: {tp: 2, dp: 2, ep: 2}"}) {
+      SCOPED_TRACE(absl::StrFormat("%s with %s", routing, layout));
+      ExpectSameCurve(Train(SmallJob(kExperts, {routing, layout})).steps, expected, 1e-5);
+    }
+  }
+}
+
+// The changes that make a random job of at most six ranks.
+std::vector<std::string> DrawOptions(std::mt19937& random, const std::string& model) {
+  const auto pick = [&]<typename T>(std::initializer_list<T> choices) {
+    return choices.begin()[random() % choices.size()];
+  };
+  const auto flag = [&] { return random() % 2 == 0; };
+  const int tp = pick({1, 2, 3});
+  const int dp = tp == 1 ? pick({1, 2, 3}) : pick({1, 2});
+  const int pp = tp * dp <= 3 ? pick({1, 2}) : 1;
+  const int micro_batch = pick({1, 2});
+  const bool recompute = flag();
+  std::vector<std::string> changes = {
+      absl::StrFormat("parallelism: {tp: %d, dp: %d, pp: %d}", tp, dp, pp),
+      absl::StrFormat("parallelism: {schedule: %s}",
+                      pick({"afab", "1f1b", "interleaved", "zb-h1", "zbv"})),
+      absl::StrFormat("parallelism: {zero_stage: %d}", pick({0, 1})),
+      absl::StrFormat("parallelism: {sequence_parallel: %v}", flag()),
+      absl::StrFormat("parallelism: {bucket_size_mib: %s}", pick({"0", "0.01", "25"})),
+      absl::StrFormat(
+          "training: {steps: 3, micro_batch_size: %d, recompute: %v, partition_activations: %v}",
+          micro_batch, recompute, recompute && flag())};
+  if (model == kExperts && dp == 2 && flag()) changes.emplace_back("parallelism: {ep: 2}");
+  if (model != kExperts && model != kBert && flag()) {
+    changes.emplace_back("parallelism: {sequence_slices: [6, 6]}");
+  }
+  if (model == kLlama && flag()) changes.emplace_back(kTied);
+  if (flag()) changes.emplace_back("optimizer: {name: sgd, momentum: 0.9, learning_rate: 0.1}");
+  if (flag()) changes.emplace_back("training: {freeze: ['*.0.*', '*.1.*[fkq]*.weight']}");
+  if (flag()) {
+    changes.emplace_back(
+        "optimizer: {groups: [{match: ['*.1.*'], learning_rate_scale: 2, weight_decay: 1}]}");
+  }
+  return changes;
+}
+
+TEST(Layouts, RandomCombinationsMatchTheReference) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 40; ++trial) {
+    const std::string model = std::array{kLlama, kExperts, kGpt2, kBert}[trial % 4];
+    const std::vector<std::string> changes = DrawOptions(random, model);
+    SCOPED_TRACE(model + "\n" + absl::StrJoin(changes, "\n"));
+    ExpectMatchesReference(SmallJob(model, changes));
+  }
+}
+
+}  // namespace
+}  // namespace lockstep

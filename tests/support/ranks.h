@@ -1,0 +1,25 @@
+// Runs a function as every rank of a layout: one thread each, connected by real Gloo groups.
+#pragma once
+
+#include <functional>
+
+#include "common/topology/shard_spec.h"
+#include "gtest/gtest.h"
+#include "worker/comm/fabric.h"
+
+namespace lockstep {
+
+// If ranks throw, so does this, with a cause rather than one of its echoes.
+void RunRanks(const Layout& layout, const std::function<void(Fabric&)>& body);
+
+// Whether the shapes agree and |actual - expected| <= atol + rtol * |expected| everywhere.
+::testing::AssertionResult IsClose(const at::Tensor& actual, const at::Tensor& expected,
+                                   double atol, double rtol = 0);
+
+// Normally distributed fp64 numbers, the same on every rank.
+at::Tensor Noise(at::IntArrayRef shape, int seed);
+
+// The box of a whole tensor, as a view.
+at::Tensor BoxOf(const at::Tensor& whole, const Box& box);
+
+}  // namespace lockstep

@@ -1,0 +1,115 @@
+#include <latch>
+#include <thread>
+
+#include "ATen/ops/arange.h"
+#include "ATen/ops/empty.h"
+#include "ATen/ops/full.h"
+#include "gmock/gmock.h"
+#include "tests/support/ranks.h"
+#include "worker/comm/exchange.h"
+
+namespace lockstep {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+TEST(Communicator, SendsAnyDtypeShapeAndStrides) {
+  RunRanks({.pp = 2}, [](Fabric& fabric) {
+    Communicator& group = fabric.Group(Axis::kPipeline);
+    for (const at::ScalarType dtype : {at::kBool, at::kChar, at::kShort, at::kLong, at::kHalf,
+                                       at::kBFloat16, at::kDouble, at::kComplexFloat}) {
+      const at::Tensor cube = Noise({3, 4, 5}, 0).mul(9).relu().to(dtype);
+      for (const at::Tensor& sent :
+           {cube, cube.permute({2, 0, 1}), cube.slice(1, 1, 4, 2), cube[1][2][3],
+            cube[0][0].expand({2, 5}), cube.slice(0, 0, 0), cube.conj()}) {
+        if (group.rank() == 0) {
+          group.Send(sent, 1).Wait();
+          continue;
+        }
+        Shape doubled = sent.sizes().vec();
+        doubled.push_back(2);
+        const at::Tensor strided = cube.new_zeros(doubled).select(-1, 1);
+        group.Recv(strided, 0).Wait();
+        EXPECT_TRUE(strided.equal(sent)) << dtype << sent.sizes();
+      }
+    }
+  });
+}
+
+TEST(Fabric, GroupsFollowTheMesh) {
+  RunRanks({.tp = 2, .dp = 2, .pp = 2, .ep = 2}, [](Fabric& fabric) {
+    for (const Axis axis :
+         {Axis::kTensor, Axis::kData, Axis::kPipeline, Axis::kExpert, Axis::kExpertData}) {
+      std::vector<std::string> expected;
+      for (const int rank : fabric.mesh().Group(axis, fabric.rank()))
+        expected.emplace_back(rank, 'x');
+      EXPECT_EQ(AllGatherText(fabric.Group(axis), at::kCPU, std::string(fabric.rank(), 'x')),
+                expected);
+    }
+  });
+}
+
+TEST(Fabric, AbortEndsAWaitForAPeerThatNeverComes) {
+  std::latch over(1);
+  RunRanks({.dp = 3}, [&](Fabric& fabric) {
+    if (fabric.rank() != 0) {
+      over.wait();
+      return;
+    }
+    Pending sum = fabric.Group(Axis::kData).AllReduce(at::full({4}, 1.0));
+    const std::jthread aborter([&] { fabric.Abort(); });
+    EXPECT_THROW(sum.Wait(), CommunicationError);
+    EXPECT_THROW(fabric.Group(Axis::kData).AllReduce(at::full({4}, 1.0)).Wait(),
+                 CommunicationError);
+    over.count_down();
+  });
+}
+
+TEST(Fabric, ReportsATakenPortAndAbortsARendezvous) {
+  const std::unique_ptr<Backend> backend = NewCpuBackend("127.0.0.1");
+  const Mesh mesh = Mesh::Create({.dp = 2}).value();
+  Fabric first(*backend, mesh, 0, "first");
+  const int port = first.Listen("127.0.0.1", 0);
+  EXPECT_THROW(Fabric(*backend, mesh, 0, "second").Listen("127.0.0.1", port), AddressInUseError);
+
+  const std::jthread aborter([&] { first.Abort(); });
+  EXPECT_THROW(first.Join("127.0.0.1", port), CommunicationError);
+}
+
+TEST(BroadcastKeyed, GivesEveryRankTheSourcesTensors) {
+  RunRanks({.tp = 2, .dp = 2}, [](Fabric& fabric) {
+    const int source = fabric.mesh().SourceRank(Axis::kTensor, fabric.rank());
+    const KeyedTensors expected = {{"matrix", at::arange(6).add(source).view({2, 3}).t()},
+                                   {"scalar", at::full({}, source, at::kLong)},
+                                   {"empty", at::empty({0, 7}, at::kLong)}};
+    const KeyedTensors result =
+        BroadcastKeyed(fabric.Group(Axis::kTensor), at::kCPU, {"scalar", "empty", "matrix"},
+                       fabric.rank() == source ? expected : KeyedTensors(), at::kLong);
+    for (const auto& [key, tensor] : expected) EXPECT_TRUE(result.at(key).equal(tensor)) << key;
+  });
+}
+
+TEST(BroadcastKeyed, AWrongDtypeOrKeyFailsOnEveryRank) {
+  RunRanks({.tp = 4}, [](Fabric& fabric) {
+    const auto broadcast = [&](const std::string& key) {
+      BroadcastKeyed(fabric.Group(Axis::kTensor), at::kCPU, {key}, {{"a", Noise({2}, 0)}},
+                     at::kLong);
+    };
+    EXPECT_THAT([&] { broadcast("a"); },
+                ThrowsMessage<std::invalid_argument>(HasSubstr("a is Double, not Long")));
+    EXPECT_THAT([&] { broadcast("b"); },
+                ThrowsMessage<std::invalid_argument>(HasSubstr("has no b")));
+  });
+}
+
+TEST(OnAnyRank, CombinesFlags) {
+  RunRanks({.dp = 2}, [](Fabric& fabric) {
+    EXPECT_THAT(OnAnyRank(fabric.Group(Axis::kWorld), at::kCPU, {fabric.rank() == 1, false, true}),
+                ElementsAre(true, false, true));
+  });
+}
+
+}  // namespace
+}  // namespace lockstep
