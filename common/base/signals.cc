@@ -13,6 +13,9 @@ sigset_t StopSignals() {
   sigemptyset(&signals);
   sigaddset(&signals, SIGINT);
   sigaddset(&signals, SIGTERM);
+  struct sigaction hangup = {};
+  sigaction(SIGHUP, nullptr, &hangup);
+  if (hangup.sa_handler != SIG_IGN) sigaddset(&signals, SIGHUP);
   return signals;
 }
 
@@ -23,11 +26,19 @@ void BlockStopSignals() {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
+void IgnoreWriteSignals() {
+  (void)std::signal(SIGPIPE, SIG_IGN);
+  (void)std::signal(SIGXFSZ, SIG_IGN);
+}
+
 StopSignalWatcher::StopSignalWatcher(std::function<void()> on_signal)
     : thread_([on_signal = std::move(on_signal)](const std::stop_token& stop) {
         const sigset_t signals = StopSignals();
         int signal = 0;
-        while (sigwait(&signals, &signal) == 0 && !stop.stop_requested()) on_signal();
+        for (bool first = true; sigwait(&signals, &signal) == 0 && !stop.stop_requested();
+             first = false) {
+          if (first || signal != SIGHUP) on_signal();
+        }
       }) {}
 
 StopSignalWatcher::~StopSignalWatcher() {

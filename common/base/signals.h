@@ -1,4 +1,4 @@
-// Turns SIGINT and SIGTERM into ordinary calls.
+// Turns SIGINT, SIGTERM and, unless it is ignored as under nohup, SIGHUP into ordinary calls.
 #pragma once
 
 #include <functional>
@@ -6,10 +6,14 @@
 
 namespace lockstep {
 
-// Holds both signals back from this thread and from those it starts. Call it before starting any.
+// Holds the signals back from this thread and from those it starts. Call it before starting any.
 void BlockStopSignals();
 
-// Calls `on_signal` on a thread of its own for each, including one that was held back.
+// Makes a write to a closed pipe, or past the limit on file size, an error and not the end.
+void IgnoreWriteSignals();
+
+// Calls `on_signal` on a thread of its own for each stop signal, including one that was held back.
+// SIGHUP counts only as the first signal, since a closing terminal may send it twice.
 class StopSignalWatcher {
  public:
   explicit StopSignalWatcher(std::function<void()> on_signal);

@@ -99,10 +99,29 @@ absl::StatusOr<ResumePoint> FindResumePoint(const std::string& directory,
                                           " is damaged: ", absl::StrJoin(point.warnings, "; ")));
 }
 
+absl::Status CheckNoManifestsLost(const std::string& directory) {
+  ASSIGN_OR_RETURN(const std::vector<int> steps, ListSteps(directory));
+  const auto folders = std::ranges::count_if(steps, [&](int step) {
+    const auto names = ListFolder(StepFolder(directory, step));
+    return names.ok() && std::ranges::any_of(*names, IsShardName);
+  });
+  if (folders < 2) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      directory, " has ", folders, " step-* folders with shards, but none has a ", kManifestName,
+      "; restore the manifests to continue, or remove those folders to start afresh"));
+}
+
+bool HasManifest(const std::string& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(JoinPath(path, kManifestName), ignored);
+}
+
 absl::StatusOr<ResumePoint> ResolveCheckpoint(const std::string& path,
                                               const std::set<int>& damaged) {
-  ASSIGN_OR_RETURN(ResumePoint point, FindResumePoint(path, damaged));
-  if (point.checkpoint) return point;
+  if (!HasManifest(path)) {
+    ASSIGN_OR_RETURN(ResumePoint point, FindResumePoint(path, damaged));
+    if (point.checkpoint) return point;
+  }
   ASSIGN_OR_RETURN(CheckpointInfo info, Examine(path, std::nullopt, damaged));
   if (info.health == CheckpointHealth::kDamaged) return absl::DataLossError(info.problem);
   if (info.health == CheckpointHealth::kNewerFormat) return absl::UnimplementedError(info.problem);

@@ -43,8 +43,16 @@ struct ResumePoint {
 absl::StatusOr<ResumePoint> FindResumePoint(const std::string& directory,
                                             const std::set<int>& damaged = {});
 
-// The same for a CHECKPOINT argument or `resume_from`: a run's directory, or one checkpoint's
-// folder under any name. The result always has a checkpoint; NotFound if there is none.
+// For a directory without a checkpoint, before a run starts afresh there and so erases its partial
+// folders. Fails if several hold finished shards: that is more like lost manifests than a crash.
+absl::Status CheckNoManifestsLost(const std::string& directory);
+
+// Whether `path` is one checkpoint's folder, intact or not, rather than a run's directory.
+bool HasManifest(const std::string& path);
+
+// FindResumePoint for a CHECKPOINT argument or `resume_from`: a run's directory, or one
+// checkpoint's folder under any name. The result always has a checkpoint; NotFound if there is
+// none.
 absl::StatusOr<ResumePoint> ResolveCheckpoint(const std::string& path,
                                               const std::set<int>& damaged = {});
 

@@ -66,6 +66,16 @@ absl::StatusOr<std::pair<std::string, std::string>> ReadTokenFile(const std::str
   return std::pair<std::string, std::string>(absl::StrSplit(text, '\n'));
 }
 
+// The lock goes with the directory if someone removes that, and another job may then take the path.
+absl::Status CheckStillHeld(const std::string& directory, const std::string& token) {
+  const auto found = ReadTokenFile(directory);
+  if (found.ok() && found->first == token) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat(directory, " is no longer this job's: ",
+                   found.ok() ? absl::StrCat("it was taken by ", absl::CHexEscape(found->second))
+                              : std::string(found.status().message())));
+}
+
 std::string DescribeHolder(const std::string& job_id) {
   std::array<char, 256> host = {};
   gethostname(host.data(), host.size() - 1);
@@ -135,6 +145,12 @@ CheckpointDirectory::CheckpointDirectory(std::string path, std::string token, De
 absl::StatusOr<std::unique_ptr<CheckpointDirectory>> CheckpointDirectory::Claim(
     const std::string& path, const std::string& job_id, FileSystem& files) {
   if (path.empty()) return absl::InvalidArgumentError("the checkpoint directory's path is empty");
+  if (HasManifest(path)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(path, " holds a ", kManifestName,
+                     ", so it is one checkpoint and not a run's directory; to start from it, use "
+                     "checkpoint.resume_from"));
+  }
   RETURN_IF_ERROR(MakeFolders(path, files));
   ASSIGN_OR_RETURN(Descriptor lock, Lock(path));
   std::string token = NewToken();
@@ -146,6 +162,7 @@ absl::StatusOr<std::unique_ptr<CheckpointDirectory>> CheckpointDirectory::Claim(
 
 absl::StatusOr<std::string> CheckpointDirectory::Commit(const v1::JobSpec& job,
                                                         std::span<const v1::SaveResult> results) {
+  RETURN_IF_ERROR(CheckStillHeld(path_, token_));
   std::string folder = StepFolder(path_, results.empty() ? 0 : results.front().step());
   if (const auto old = ReadManifest(folder); absl::IsUnimplemented(old.status())) {
     return old.status();
@@ -163,6 +180,7 @@ absl::StatusOr<std::string> CheckpointDirectory::Commit(const v1::JobSpec& job,
 }
 
 absl::Status CheckpointDirectory::Discard(int step) {
+  RETURN_IF_ERROR(CheckStillHeld(path_, token_));
   const std::string folder = StepFolder(path_, step);
   const absl::StatusOr<v1::Manifest> manifest = ReadManifest(folder);
   // Without reading the manifest, there is no telling which files it needs.
@@ -171,6 +189,7 @@ absl::Status CheckpointDirectory::Discard(int step) {
 }
 
 absl::Status CheckpointDirectory::Retain(int step, int keep, const std::set<int>& damaged) {
+  RETURN_IF_ERROR(CheckStillHeld(path_, token_));
   std::set<int> still_damaged = damaged;
   still_damaged.erase(step);
   ASSIGN_OR_RETURN(const std::vector<CheckpointInfo> checkpoints,

@@ -58,7 +58,9 @@ absl::Status RunSubmit(const ClusterOptions& options) {
   ASSIGN_OR_RETURN(const auto client, Connect(options));
   ASSIGN_OR_RETURN(v1::Job job, client->Submit(request));
   if (!options.wait) {
-    Print(options, job, options.validate_only ? "The job is valid.\n" : job.id() + "\n");
+    Print(options, job,
+          options.validate_only ? "The job is valid. Its paths were not checked.\n"
+                                : job.id() + "\n");
     return absl::OkStatus();
   }
   if (!options.json) std::cout << job.id() << '\n' << std::flush;

@@ -30,7 +30,9 @@ struct Report {
 // Of a run, the newest committed checkpoint is taken even if damaged: that is what to hear about.
 absl::StatusOr<Report> Inspect(const std::string& path) {
   Report report = {.folder = path};
-  ASSIGN_OR_RETURN(report.run, ListCheckpoints(path));
+  if (!HasManifest(path)) {
+    ASSIGN_OR_RETURN(report.run, ListCheckpoints(path));
+  }
   const auto newest = std::ranges::find_if(report.run, [](const CheckpointInfo& checkpoint) {
     return checkpoint.health != CheckpointHealth::kPartial;
   });

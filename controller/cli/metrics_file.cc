@@ -2,34 +2,67 @@
 
 #include <cerrno>
 #include <filesystem>
+#include <iostream>
 
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "controller/cli/format.h"
 #include "google/protobuf/json/json.h"
+#include "google/protobuf/struct.pb.h"
 
 namespace lockstep {
 namespace {
+
+constexpr std::streamsize kLongestLine = 65'536;
 
 absl::Status WriteError(const std::string& path, int error) {
   return absl::FailedPreconditionError(
       absl::StrCat("--metrics: cannot write ", path, ": ", std::generic_category().message(error)));
 }
 
+// Opening a redirected stream's file again would make two writers overwrite each other.
+std::ostream* StandardStreamAt(const std::string& path) {
+  std::error_code ignored;
+  if (std::filesystem::equivalent(path, "/dev/stdout", ignored)) return &std::cout;
+  return std::filesystem::equivalent(path, "/dev/stderr", ignored) ? &std::cerr : nullptr;
+}
+
+bool HoldsSomethingElse(const std::string& path) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored) ||
+      std::filesystem::is_empty(path, ignored)) {
+    return false;
+  }
+  std::string line(kLongestLine, '\0');
+  line.resize(std::ifstream(path).get(line.data(), kLongestLine).gcount());
+  google::protobuf::Struct object;
+  return !google::protobuf::json::JsonStringToMessage(line, &object).ok() ||
+         !object.fields().contains("step");
+}
+
 }  // namespace
 
 absl::StatusOr<MetricsFile> MetricsFile::Open(const std::string& path) {
+  MetricsFile file(path);
+  file.shared_ = StandardStreamAt(path);
+  if (file.shared_ != nullptr) return file;
+  if (HoldsSomethingElse(path)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--metrics: ", path,
+                     " holds something other than metrics; remove it, or name another file"));
+  }
   // It often lies beside the checkpoints, in a folder that the first run has yet to make.
   std::error_code ignored;
   std::filesystem::create_directories(std::filesystem::path(path).parent_path(), ignored);
-  MetricsFile file(path);
+  file.file_.open(path, std::ios::app);
   if (!file.file_) return WriteError(path, errno);
   return file;
 }
 
 absl::Status MetricsFile::KeepStepsBefore(int step) {
   std::error_code error;
-  if (!std::filesystem::is_regular_file(path_, error)) return absl::OkStatus();
+  if (shared_ != nullptr || !std::filesystem::is_regular_file(path_, error))
+    return absl::OkStatus();
   std::ifstream old(path_);
   google::protobuf::json::ParseOptions options;
   options.ignore_unknown_fields = true;
@@ -53,8 +86,9 @@ absl::Status MetricsFile::Write(const v1::StepMetrics& metrics) {
                                             ", because training got too far ahead of it"));
   }
   last_step_ = metrics.step();
-  file_ << ToJson(metrics) << '\n' << std::flush;
-  return file_ ? absl::OkStatus() : WriteError(path_, errno);
+  std::ostream& out = shared_ != nullptr ? *shared_ : file_;
+  out << ToJson(metrics) + "\n" << std::flush;
+  return out ? absl::OkStatus() : WriteError(path_, errno);
 }
 
 }  // namespace lockstep

@@ -120,6 +120,7 @@ absl::Status RunLocally(const RunOptions& options) {
   }
 
   BlockStopSignals();
+  IgnoreWriteSignals();
   std::atomic<int> signals = 0;
   const StopSignalWatcher watcher([&] { ++signals; });
   ASSIGN_OR_RETURN(const auto cluster, LocalCluster::Start(plan, [&] { return signals > 0; }));

@@ -88,6 +88,8 @@ struct Prepare {
 struct Commit {
   std::vector<v1::SaveResult> results;  // By rank.
   std::set<int> damaged;
+  // The step's gradients were not finite, so older checkpoints may be the only usable ones.
+  bool skipped = false;
 };
 
 // Let go of the job's directory.

@@ -1,6 +1,7 @@
 #include "controller/core/job.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -112,7 +113,11 @@ void Job::OnPrepared(event::Prepared prepared, Turn& turn) {
   if (ended()) return;
   AddFindings(prepared.checkpoints, prepared.warnings, turn);
   if (!prepared.start.ok()) {
-    End(v1::Job::FAILED, std::string(prepared.start.status().message()), turn);
+    std::string error(prepared.start.status().message());
+    if (absl::IsDataLoss(prepared.start.status())) {
+      for (const std::string& report : damage_reports_) absl::StrAppend(&error, "; ", report);
+    }
+    End(v1::Job::FAILED, error, turn);
     return;
   }
   const StartPoint& start = start_.emplace(*std::move(prepared.start));
@@ -246,6 +251,7 @@ void Job::OnFailure(Attempt& attempt, int rank, const v1::Failure& failure, Turn
   } else if (failure.reason() == v1::Failure::REASON_CHECKPOINT_DAMAGED && start_ &&
              !start_->checkpoint.empty()) {
     (start_->from_other_run ? damaged_.other_run : damaged_.own).insert(start_->checkpoint_step);
+    damage_reports_.push_back(failure.message());
     AddEvent(JobEvent::KIND_WARNING, absl::StrCat(start_->checkpoint, " is damaged: ", cause),
              turn);
     DropAttempt(/*cleanly=*/false);
@@ -340,9 +346,11 @@ void Job::AdvanceAttempt(Attempt& attempt, Turn& turn) {
   const std::pair before(progress.step(), progress.granted());
   for (v1::StepMetrics& metrics : progress.TakeSteps()) RecordStep(std::move(metrics));
   for (std::vector<v1::SaveResult>& results : progress.TakeSaves()) {
-    committing_.insert(results.front().step());
+    const int step = results.front().step();
+    committing_.insert(step);
     turn.effects.storage.push_back(
-        {record_.id(), spec(), task::Commit{std::move(results), damaged_.own}});
+        {record_.id(), spec(),
+         task::Commit{std::move(results), damaged_.own, progress.WasSkipped(step)}});
   }
   const int limit = attempt.hold.value_or(record_.total_steps());
   progress.Grant(limit);
@@ -372,12 +380,23 @@ void Job::ForgetOldMetrics() {
 void Job::Finish(Turn& turn) {
   const std::string error = saves() && saved_step_ < record_.step() ? record_.warning() : "";
   if (!fatal_error_.empty()) {
-    End(v1::Job::FAILED, fatal_error_, turn);
+    End(v1::Job::FAILED, fatal_error_ + AdviceOnDivergence(), turn);
   } else if (record_.step() < record_.total_steps()) {
     End(v1::Job::CANCELLED, error, turn);
   } else {
     End(error.empty() ? v1::Job::SUCCEEDED : v1::Job::FAILED, error, turn);
   }
+}
+
+// Submitting the job again would continue from the newest checkpoint, which has diverged too.
+std::string Job::AdviceOnDivergence() const {
+  if (metrics_.empty() || std::isfinite(metrics_.back().grad_norm()) ||
+      record_.checkpoints_size() < 2) {
+    return "";
+  }
+  return absl::StrCat("; to go back to an earlier checkpoint, such as ",
+                      record_.checkpoints(0).path(),
+                      ", name it in checkpoint.resume_from and use a new checkpoint.directory");
 }
 
 void Job::End(v1::Job::State state, const std::string& error, Turn& turn) {

@@ -94,6 +94,7 @@ class Job {
   void End(v1::Job::State state, const std::string& error, Turn& turn);
   void UpdateState(Turn& turn);
   std::string Detail() const;
+  std::string AdviceOnDivergence() const;
 
   void AddEvent(v1::JobEvent::Kind kind, const std::string& message, Turn& turn);
   void AddFindings(const std::vector<v1::Checkpoint>& checkpoints,
@@ -108,6 +109,7 @@ class Job {
 
   std::optional<StartPoint> start_;  // None while it is being looked up.
   DamagedSteps damaged_;
+  std::vector<std::string> damage_reports_;  // What ranks said of those.
   std::set<int> committing_;
   int saved_step_ = 0;  // The job could start again from here without losing anything.
 

@@ -47,6 +47,7 @@ std::vector<v1::StepMetrics> Progress::TakeSteps() {
     steps.push_back(std::move(open_steps_.begin()->second.metrics));
     open_steps_.erase(open_steps_.begin());
     ++step_;
+    if (WillSave(step_) && !std::isfinite(steps.back().grad_norm())) skipped_saves_.insert(step_);
     step_times_.push_back(steps.back().time());
     if (step_times_.size() > kTimedSteps) step_times_.pop_front();
   }

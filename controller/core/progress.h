@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "lockstep/v1/worker.pb.h"
@@ -40,6 +41,8 @@ class Progress {
   int granted() const { return granted_; }
   int StepOf(int rank) const { return ranks_[rank].step; }
   bool WillSave(int step) const { return saves_.contains(step); }
+  // For a step whose save has been taken: whether it made no update.
+  bool WasSkipped(int step) const { return skipped_saves_.contains(step); }
   std::vector<int> SaveSteps() const;
   // Whether every rank has reported the steps through `step`, and their saves have been taken.
   bool HasFinished(int step) const {
@@ -71,6 +74,7 @@ class Progress {
   int last_taken_save_ = 0;
   std::map<int, OpenStep> open_steps_;
   std::map<int, std::map<int, v1::SaveResult>> saves_;  // By step, then rank.
+  std::set<int> skipped_saves_;
   std::deque<double> step_times_;
 };
 

@@ -3,7 +3,6 @@
 #include <sys/file.h>
 
 #include <cerrno>
-#include <csignal>
 #include <filesystem>
 #include <iostream>
 #include <string>
@@ -96,7 +95,7 @@ absl::Status Serve(const Flags& flags) {
             absl::StrCat("cannot serve on ", flags.listen, ": ", lock.status().message())};
   }
   BlockStopSignals();
-  (void)std::signal(SIGPIPE, SIG_IGN);
+  IgnoreWriteSignals();
   Runtime runtime(options, flags.quiet);
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(address, runtime));
   std::cout << kListeningPrefix << server->address().ToString() << '\n' << std::flush;

@@ -9,11 +9,14 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/checkpoint/catalog.h"
 #include "common/checkpoint/directory.h"
+#include "common/checkpoint/manifest.h"
 #include "common/checkpoint/reader.h"
+#include "controller/server/job_changes.h"
 
 namespace lockstep {
 namespace {
@@ -44,16 +47,40 @@ absl::Status Verify(const std::string& folder) {
 // one is verified here.
 absl::StatusOr<ResumePoint> FindOwn(const v1::JobSpec& job, std::set<int>& damaged,
                                     std::vector<std::string>& warnings) {
+  std::string findings;
   while (true) {
-    ASSIGN_OR_RETURN(ResumePoint point, FindResumePoint(job.checkpoint().directory(), damaged));
+    absl::StatusOr<ResumePoint> found = FindResumePoint(job.checkpoint().directory(), damaged);
+    if (!found.ok()) {
+      return absl::Status(found.status().code(), absl::StrCat(found.status().message(), findings));
+    }
+    ResumePoint point = *std::move(found);
     if (!point.checkpoint || point.checkpoint->step < job.training().steps()) return point;
     absl::Status verified = Verify(point.checkpoint->folder);
     if (verified.ok()) return point;
     if (!absl::IsDataLoss(verified)) return verified;
     damaged.insert(point.checkpoint->step);
+    absl::StrAppend(&findings, "; ", verified.message());
     warnings.push_back(
         Printable(absl::StrCat(point.checkpoint->folder, " is damaged: ", verified.message())));
   }
+}
+
+absl::Status CompareWithSavedJob(const v1::JobSpec& job, const StartPoint& start,
+                                 std::vector<std::string>& warnings) {
+  ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(start.checkpoint));
+  const bool trains = start.from_other_run || start.checkpoint_step < job.training().steps();
+  const absl::Status fits = CheckModelChanges(manifest.job().model(), job.model(), trains);
+  if (!fits.ok()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(start.checkpoint, " does not fit the model: ", fits.message()));
+  }
+  const std::vector<std::string> changes = SampleOrderChanges(manifest.job(), job);
+  if (!changes.empty() && !(start.from_other_run && job.checkpoint().weights_only())) {
+    warnings.push_back(
+        Printable(absl::StrCat(absl::StrJoin(changes, ", "), " changed since ", start.checkpoint,
+                               " was saved, so samples may be repeated or left out")));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -103,20 +130,33 @@ class Storage::Lane {
       return absl::OkStatus();
     };
     if (!spec.directory().empty()) {
-      if (!claims_.contains(job_id)) {
+      // At a restart, whatever is new in the directory is this job's own doing.
+      const bool first_look = !claims_.contains(job_id);
+      if (first_look) {
         auto claim = CheckpointDirectory::Claim(spec.directory(), job_id);
         if (!claim.ok()) return InField("checkpoint.directory", claim.status());
         claims_[job_id] = *std::move(claim);
       }
       start.directory_token = claims_[job_id]->token();
       RETURN_IF_ERROR(take("checkpoint.directory", FindOwn(job, damaged.own, warnings)));
+      if (first_look && start.checkpoint.empty()) {
+        const absl::Status fresh = CheckNoManifestsLost(spec.directory());
+        if (!fresh.ok()) return InField("checkpoint.directory", fresh);
+      } else if (first_look && !spec.resume_from().empty()) {
+        warnings.push_back(Printable(
+            absl::StrCat("checkpoint.resume_from is ignored, since checkpoint.directory holds ",
+                         start.checkpoint)));
+      }
     }
     if (start.checkpoint.empty() && !spec.resume_from().empty()) {
       start.from_other_run = true;
       RETURN_IF_ERROR(
           take("checkpoint.resume_from", ResolveCheckpoint(spec.resume_from(), damaged.other_run)));
     }
-    return start;
+    if (start.checkpoint.empty()) return start;
+    const absl::Status fits = CompareWithSavedJob(job, start, warnings);
+    if (fits.ok()) return start;
+    return InField(start.from_other_run ? "checkpoint.resume_from" : "checkpoint.directory", fits);
   }
 
   void Do(const std::string& job_id, const v1::JobSpec& job, task::Commit& work) {
@@ -126,7 +166,7 @@ class Storage::Lane {
     absl::Status tidied;
     if (committed.folder.ok()) {
       work.damaged.erase(step);
-      tidied = directory.Retain(step, job.checkpoint().keep(), work.damaged);
+      tidied = directory.Retain(step, work.skipped ? 0 : job.checkpoint().keep(), work.damaged);
     } else {
       tidied = directory.Discard(step);
     }

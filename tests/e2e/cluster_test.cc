@@ -268,9 +268,23 @@ TEST(Daemons, InvalidJobIsRefusedWithEveryProblem) {
       cluster.Cli({"submit", TinyJob{.steps = 0, .optimizer = "learning_rat: 1"}.Write()});
   EXPECT_EQ(misspelt.status, 2);
   EXPECT_THAT(misspelt.err, AllOf(HasSubstr("learning_rate"), HasSubstr("training.steps")));
-  EXPECT_EQ(cluster.Cli({"submit", TinyJob().Write(), "--validate-only"}).status, 0);
+  const Outcome valid = cluster.Cli({"submit", TinyJob().Write(), "--validate-only"});
+  EXPECT_EQ(valid.status, 0);
+  EXPECT_THAT(valid.out, HasSubstr("paths were not checked"));
   EXPECT_EQ(cluster.Cli({"status"}).out, "No jobs.\n");
   EXPECT_THAT(cluster.Grpcurl("GetJob", ById("nothing")).err, HasSubstr("NotFound"));
+}
+
+TEST(Daemons, AbortedAttemptIsLoggedAsStopped) {
+  Cluster cluster;
+  cluster.StartController();
+  cluster.AddWorkers(1, kFakeWorkerProgram);
+  const std::string id = cluster.Submit({.name = "stuck"});
+  cluster.AwaitStep(id, 2);
+  EXPECT_EQ(cluster.Cli({"cancel", id, "--force"}).status, 0);
+  cluster.AwaitIdleWorkers(1);
+  EXPECT_THAT(cluster.worker(0).err(), testing::Not(HasSubstr("aborted")));
+  EXPECT_THAT(cluster.worker(0).err(), testing::ContainsRegex("rank 0: (stopped|done)"));
 }
 
 TEST(Daemons, JobsAreListedInPages) {

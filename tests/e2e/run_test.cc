@@ -3,6 +3,7 @@
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "common/checkpoint/names.h"
 #include "tests/support/cluster.h"
 #include "tests/support/status_matchers.h"
@@ -13,6 +14,7 @@ namespace {
 using ::testing::AllOf;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
+using ::testing::Not;
 using ::testing::SizeIs;
 using Steps = std::vector<v1::StepMetrics>;
 
@@ -32,6 +34,19 @@ struct Trained : Outcome {
 
 Trained Train(const TinyJob& job, const std::string& metrics = NewFolder() + "/steps.jsonl") {
   return {RunProgram(RunCommand(job, metrics)), ReadMetrics(metrics)};
+}
+
+// Runs the job with `from` replaced by `to` in its file.
+Outcome TrainEdited(const TinyJob& job, std::string_view from, std::string_view to) {
+  const std::string path = job.Write();
+  WriteText(path, absl::StrReplaceAll(ReadText(path), {{from, to}}));
+  return RunProgram({kCliProgram, "run", path, "--threads", "1"});
+}
+
+// `script` has the command as "$@".
+std::vector<std::string> InShell(const std::string& script, std::vector<std::string> command) {
+  command.insert(command.begin(), {"/bin/bash", "-c", script, "bash"});
+  return command;
 }
 
 // `steps` are the last ones of `reference`, bit for bit.
@@ -73,6 +88,14 @@ std::vector<pid_t> ChildrenOf(pid_t parent) {
     }
   }
   return children;
+}
+
+void KillWorker(const Process& run, std::string_view name) {
+  for (const pid_t child : ChildrenOf(run.pid())) {
+    if (ReadText(absl::StrCat("/proc/", child, "/cmdline")).find(name) != std::string::npos) {
+      kill(child, SIGKILL);
+    }
+  }
 }
 
 void AwaitGone(const std::vector<pid_t>& pids) {
@@ -153,6 +176,7 @@ TEST(Training, DamagedCheckpointsArePassedOverUntilNoneIsLeft) {
   const Trained failed = Train(job);
   EXPECT_EQ(failed.status, 1);
   EXPECT_THAT(failed.err, AllOf(HasSubstr("FAILED"), HasSubstr("damaged")));
+  EXPECT_THAT(failed.err.substr(failed.err.find("FAILED")), HasSubstr(ShardOf(directory, 2)));
   EXPECT_THAT(failed.steps, IsEmpty());
 }
 
@@ -163,11 +187,7 @@ TEST(Training, KilledWorkerAndInterruptChangeNothing) {
   const std::string metrics = NewFolder() + "/steps.jsonl";
   Process run(RunCommand(job, metrics));
   AwaitSteps(metrics, 6);
-  for (const pid_t child : ChildrenOf(run.pid())) {
-    if (ReadText(absl::StrCat("/proc/", child, "/cmdline")).find("worker-1") != std::string::npos) {
-      kill(child, SIGKILL);
-    }
-  }
+  KillWorker(run, "worker-1");
   run.AwaitOutput("attempt 2 starts");
   AwaitSteps(metrics, static_cast<int>(std::ranges::count(ReadText(metrics), '\n')) + 2);
   run.Signal(SIGINT);
@@ -180,6 +200,138 @@ TEST(Training, KilledWorkerAndInterruptChangeNothing) {
   const Steps disturbed = ReadMetrics(metrics);
   ExpectSameEnding(disturbed, Train({.steps = job.steps - 1, .parallelism = "pp: 2"}).steps,
                    job.steps - 1);
+}
+
+TEST(Checkpoints, DivergingRunKeepsItsHealthyOnes) {
+  const std::string directory = NewFolder();
+  const Trained diverged = Train({.steps = 200,
+                                  .checkpoint = "every_steps: 1, keep: 2, directory: " + directory,
+                                  .optimizer = "learning_rate: 10, weight_decay: 1"});
+  EXPECT_EQ(diverged.status, 1);
+  int healthy = 0;
+  for (const v1::StepMetrics& step : diverged.steps) {
+    if (step.skipped_steps() == 0) healthy = step.step();
+  }
+  ASSERT_GE(healthy, 2) << diverged.err;
+  EXPECT_THAT(diverged.err, AllOf(HasSubstr("max_skipped_steps"), HasSubstr("resume_from"),
+                                  HasSubstr(StepFolder(directory, healthy - 1))));
+  EXPECT_FALSE(std::filesystem::exists(StepFolder(directory, healthy - 2)));
+  for (const int step : {healthy - 1, healthy}) {
+    EXPECT_EQ(RunProgram({kCliProgram, "inspect", StepFolder(directory, step)}).status, 0);
+  }
+}
+
+TEST(Checkpoints, ChangedJobIsRefusedOrWarnedOf) {
+  const std::string directory = NewFolder();
+  TinyJob job{.steps = 2, .checkpoint = "directory: " + directory};
+  ASSERT_EQ(Train(job).status, 0);
+  const Outcome finished = TrainEdited(job, "intermediate_size: 64", "intermediate_size: 32");
+  EXPECT_EQ(finished.status, 1);
+  EXPECT_THAT(finished.err, HasSubstr("model.llama.intermediate_size was 64 and is 32"));
+
+  job.steps = 3;
+  EXPECT_THAT(TrainEdited(job, "hidden_size: 32", "hidden_size: 64").err,
+              AllOf(HasSubstr("FAILED"), HasSubstr("q_proj")));
+  EXPECT_THAT(TrainEdited(job, "4, num_key_value_heads: 2", "8, num_key_value_heads: 4").err,
+              AllOf(HasSubstr("FAILED"), HasSubstr("num_attention_heads was 4 and is 8")));
+  const std::string text = ReadText(job.Write());
+  const size_t model = text.find("llama:");
+  EXPECT_THAT(TrainEdited(job, text.substr(model, text.find('}', model) - model),
+                          "gpt2: {vocab_size: 256, n_embd: 32, n_head: 4, n_layer: 2")
+                  .err,
+              HasSubstr("it holds a model.llama, and the job has a model.gpt2"));
+
+  job.checkpoint = "weights_only: true, resume_from: " + directory;
+  EXPECT_EQ(TrainEdited(job, "seed: 1", "seed: 2").err, "");
+  job.checkpoint += ", directory: " + directory;
+  const Outcome reseeded = TrainEdited(job, "seed: 1", "seed: 2");
+  EXPECT_EQ(reseeded.status, 0);
+  EXPECT_THAT(reseeded.err, AllOf(HasSubstr("seed changed"), HasSubstr("resume_from is ignored")));
+}
+
+TEST(Checkpoints, ShardsWithoutManifestsAreNotErased) {
+  const std::string directory = NewFolder();
+  const TinyJob job{.steps = 2, .checkpoint = "every_steps: 1, keep: 0, directory: " + directory};
+  ASSERT_EQ(Train(job).status, 0);
+  for (const int step : {1, 2}) {
+    std::filesystem::remove(JoinPath(StepFolder(directory, step), kManifestName));
+  }
+  const Trained refused = Train(job);
+  EXPECT_EQ(refused.status, 1);
+  EXPECT_THAT(refused.err, HasSubstr("restore the manifests"));
+  std::filesystem::remove(ShardOf(directory, 2));
+  EXPECT_THAT(Train(job).steps, SizeIs(2));
+}
+
+TEST(Checkpoints, OwnUnfinishedSavesDoNotStopARestart) {
+  const std::string directory = NewFolder();
+  const std::string metrics = NewFolder() + "/steps.jsonl";
+  Process run(RunCommand({.name = "stuck", .checkpoint = "directory: " + directory}, metrics,
+                         kFakeWorkerProgram));
+  AwaitSteps(metrics, 2);
+  for (const int step : {1, 2}) {
+    std::filesystem::create_directory(StepFolder(directory, step));
+    WriteText(JoinPath(StepFolder(directory, step), ShardName({"job"}, 0)), "");
+  }
+  KillWorker(run, "worker-0");
+  run.AwaitOutput("attempt 2 starts");
+  EXPECT_THAT(run.err(), HasSubstr("partial"));
+}
+
+TEST(Checkpoints, SaveWithoutRoomFailsAndKeepsTheLastGoodOne) {
+  const std::string directory = NewFolder();
+  TinyJob job{.steps = 2, .checkpoint = "keep: 1, directory: " + directory};
+  ASSERT_EQ(Train(job).status, 0);
+  job.steps = 4;
+  const Outcome full =
+      RunProgram(InShell(R"(ulimit -f 64; exec "$@")", RunCommand(job, "/dev/null")));
+  EXPECT_EQ(full.status, 1);
+  EXPECT_THAT(full.err, AllOf(HasSubstr("the save of step 4 failed"), HasSubstr("File too large"),
+                              Not(HasSubstr("restart"))));
+  EXPECT_FALSE(std::filesystem::exists(StepFolder(directory, 4)));
+  EXPECT_THAT(Train(job).steps, SizeIs(2));
+}
+
+TEST(Checkpoints, HangUpSavesEvenIfItComesTwice) {
+  const std::string directory = NewFolder();
+  const std::string metrics = NewFolder() + "/steps.jsonl";
+  // The tests themselves may be running under nohup.
+  (void)std::signal(SIGHUP, SIG_DFL);
+  Process run(RunCommand({.steps = kEndless, .checkpoint = "directory: " + directory}, metrics));
+  AwaitSteps(metrics, 1);
+  run.Signal(SIGHUP);
+  run.AwaitOutput("Stopping");
+  run.Signal(SIGHUP);
+  EXPECT_EQ(run.Finish().status, 1);
+  EXPECT_TRUE(std::filesystem::exists(StepFolder(directory, ReadMetrics(metrics).back().step())));
+}
+
+TEST(Run, IgnoredHangUpAndClosedPipeDoNotEndIt) {
+  const std::string metrics = NewFolder() + "/steps.jsonl";
+  (void)std::signal(SIGPIPE, SIG_DFL);
+  Process run(InShell(R"(trap '' HUP; exec "$@" > >(true))",
+                      RunCommand({.steps = 1000}, metrics, kFakeWorkerProgram)));
+  AwaitSteps(metrics, 1);
+  run.Signal(SIGHUP);
+  EXPECT_EQ(run.Finish().status, 0);
+  EXPECT_THAT(ReadMetrics(metrics), SizeIs(1000));
+}
+
+TEST(Run, MetricsReplaceOnlyMetrics) {
+  for (const std::string text : {"To be, or not to be\n", "{\"loss\": 1}\n", "\n{\"step\":1}\n"}) {
+    const std::string path = WriteText(NewFolder() + "/file", text);
+    const Outcome refused = RunProgram(RunCommand({}, path, kFakeWorkerProgram));
+    EXPECT_EQ(refused.status, 2);
+    EXPECT_THAT(refused.err, HasSubstr("--metrics: " + path));
+    EXPECT_EQ(ReadText(path), text);
+  }
+  const std::string empty = WriteText(NewFolder() + "/file", "");
+  EXPECT_EQ(RunProgram(RunCommand({}, empty, kFakeWorkerProgram)).status, 0);
+  for (const char* script : {R"(echo before; "$@")", R"(echo before; "$@" | cat)"}) {
+    EXPECT_THAT(RunProgram(InShell(script, RunCommand({}, "/dev/stdout", kFakeWorkerProgram))).out,
+                AllOf(testing::StartsWith("before\n"), HasSubstr(R"({"step":1,)"),
+                      HasSubstr(R"({"step":10,)"), HasSubstr("SUCCEEDED")));
+  }
 }
 
 // Root can write anywhere, but not below a file.

@@ -1,7 +1,5 @@
 #include "worker/daemon/agent.h"
 
-#include <malloc.h>
-
 #include <chrono>
 #include <utility>
 
@@ -68,22 +66,23 @@ void Agent::RunAttempt(const v1::AttemptSpec& spec) {
       absl::StrCat("job ", spec.job_id(), ", attempt ", spec.attempt(), ", rank ", spec.rank());
   if (!quiet_) Log(absl::StrCat(name, ": starting"));
   const std::optional<v1::Failure> result = attempt_->Run(*this);
-  if (!quiet_) Log(absl::StrCat(name, ": ", result ? result->message() : "done"));
+  // An attempt that was aborted fails too, with an error that says nothing of the cause.
+  std::string outcome = result ? "stopped" : "done";
   UpdateReport([&](v1::AttemptReport& report) {
     if (!wanted_) return;
+    if (result) outcome = result->message();
     v1::Failure& failure = *report.mutable_failure();
     failure.set_reason(result ? result->reason() : v1::Failure::REASON_FATAL);
     failure.set_message(result ? Printable(result->message(), kMaxErrorBytes)
                                : "the trainer stopped before the job's end");
   });
+  if (!quiet_) Log(absl::StrCat(name, ": ", outcome));
   std::unique_ptr<Attempt> finished;
   {
     const std::scoped_lock lock(attempt_mutex_);
     finished = std::move(attempt_);
   }
   finished.reset();
-  // An idle worker should not hold the memory of its largest job.
-  malloc_trim(0);
 }
 
 void Agent::Stop() {

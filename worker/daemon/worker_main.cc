@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <csignal>
 #include <cstdlib>
 #include <random>
 #include <thread>
@@ -93,7 +92,7 @@ absl::Status Work(const Flags& flags, const EngineFactory& make_engine) {
   ASSIGN_OR_RETURN(const Address controller, ParseAddress("--controller", flags.controller));
   ASSIGN_OR_RETURN(const std::string address, AdvertisedAddress(flags, controller));
   BlockStopSignals();
-  (void)std::signal(SIGPIPE, SIG_IGN);
+  IgnoreWriteSignals();
   ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine, make_engine({flags.device, address}));
   Agent agent(*engine, DescribeSelf(flags, address, *engine), flags.quiet);
 

@@ -94,6 +94,32 @@ TEST_F(DirectoryTest, AClaimHoldsAgainstOtherProcessesAndDiesWithItsOwn) {
   EXPECT_OK(CheckpointDirectory::Claim(path, "next"));
 }
 
+TEST_F(DirectoryTest, AJobWhoseDirectoryWasRemovedLeavesItsSuccessorAlone) {
+  fs::remove_all(path);
+  fs::create_directories(path);
+  const std::vector<v1::SaveResult> results = WriteShards(path, 3, SmallState());
+  EXPECT_THAT(directory->Commit({}, results), FailsWith(HasSubstr(std::string(kTokenName))));
+  const auto second = CheckpointDirectory::Claim(path, "second").value();
+  ASSERT_OK(SaveStep(*second, 1));
+  ASSERT_OK(SaveStep(*second, 2));
+  const auto taken = FailsWith(HasSubstr("taken by job second"));
+  EXPECT_THAT(directory->Commit({}, results), taken);
+  EXPECT_THAT(directory->Retain(3, 1), taken);
+  EXPECT_THAT(directory->Discard(3), taken);
+  EXPECT_THAT(List(), ElementsAre(Pair(3, kPartial), Pair(2, kGood), Pair(1, kGood)));
+}
+
+TEST_F(DirectoryTest, OneCheckpointsFolderIsNotTakenForARun) {
+  SaveAll({1, 2});
+  EXPECT_THAT(CheckpointDirectory::Claim(Folder(1), "job"), FailsWith(HasSubstr("resume_from")));
+  EXPECT_THAT(ListFolder(Folder(1)).value(), SizeIs(4));
+  fs::rename(Folder(2), StepFolder(Folder(1), 2));
+  EXPECT_EQ(ResolveCheckpoint(Folder(1))->checkpoint.value_or(CheckpointInfo()).step, 1);
+  std::ostringstream out;
+  EXPECT_OK(RunInspect({.checkpoint = Folder(1)}, out));
+  EXPECT_THAT(out.str(), HasSubstr("Verified " + Folder(1) + ":"));
+}
+
 TEST_F(DirectoryTest, AnUnwritableDirectoryFailsAtOnce) {
   files.FailAfter(0, EROFS);
   EXPECT_THAT(CheckSharedDirectory(path, directory->token(), 3, files),
