@@ -1,8 +1,10 @@
 #include <malloc.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <fstream>
 #include <iostream>
+#include <limits>
 #include <string>
 
 #include "ATen/ops/empty.h"
@@ -55,12 +57,23 @@ int64_t BytesInProcFile(const char* path, const char* label) {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(std::string address) : address_(std::move(address)) {}
+  explicit CpuBackend(std::string address) : address_(std::move(address)) {
+    // Each microbatch frees what the next allocates. Memory that went back to the system in
+    // between would have to be faulted in again.
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);  // The most that glibc allows.
+    mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());
+  }
 
   c10::Device device() const override { return c10::kCPU; }
 
   std::unique_ptr<Communicator> Connect(const c10::intrusive_ptr<c10d::Store>& store, int rank,
                                         int size) override {
+    // Gloo's I/O thread spins while another holds a connection's lock. If its waking preempts that
+    // holder, it spins for a whole time slice. The threads made below inherit this policy, under
+    // which waking preempts nobody.
+    const sched_param priority = {};
+    if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &priority);
+
     auto options = c10d::ProcessGroupGloo::Options::create(kCommunicationTimeout);
     options->devices = {c10d::ProcessGroupGloo::createDeviceForHostname(address_)};
     // Gloo announces every group on standard output.
