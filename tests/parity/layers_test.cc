@@ -169,6 +169,15 @@ TEST_P(Layers, RowLinearScattersItsInput) {
            .dense = DenseA});
 }
 
+TEST_P(Layers, RmsNorm) {
+  Compare({.x = Noise({kRows, 7}, 50),
+           .parallel = [](const BuildContext& build) { return Norm::RmsNorm(build, "a", 7, 0.1); },
+           .dense =
+               [](const Weights& w, const at::Tensor& x) {
+                 return x / (x.square().mean(1, true) + 0.1).sqrt() * w.at("a.weight");
+               }});
+}
+
 TEST_P(Layers, Embeddings) {
   Twins twins = {.x = (at::arange(kRows).square() % 11).view({kSequences, kPositions}),
                  .input = Part::kAll,

@@ -3,6 +3,8 @@
 #include "ATen/Context.h"
 #include "ATen/ops/linalg_vector_norm.h"
 #include "ATen/ops/mm.h"
+#include "ATen/ops/mul.h"
+#include "ATen/ops/rms_norm.h"
 #include "ATen/ops/silu.h"
 #include "ATen/ops/silu_backward.h"
 #include "worker/kernels/autograd.h"
@@ -26,6 +28,26 @@ at::Tensor SumOfSquares(const at::Tensor& flat) {
       at::linalg_vector_norm(flat.narrow(0, 0, rows * kRow).view({rows, kRow}), 2, {1});
   return norms.to(at::kDouble).square().sum() +
          flat.slice(0, rows * kRow).to(at::kDouble).square().sum();
+}
+
+at::Tensor RmsNormalize(const at::Tensor& x, const at::Tensor& weight, double eps) {
+  const int64_t n = x.size(1);
+  if (x.is_cuda() || x.scalar_type() != WideType(x.scalar_type())) {
+    return at::rms_norm(x, {n}, weight, eps);
+  }
+  // Only CUDA's is fused. The composition that a CPU gets makes twice these passes over x.
+  const at::Tensor gain = weight.detach();
+  const at::Tensor scale = at::linalg_vector_norm(x.detach(), 2, {1}, /*keepdim=*/true);
+  scale.square_().div_(n).add_(eps).rsqrt_();
+  const at::Tensor unit = x.detach() * scale;
+  const auto backward = [=](const Tensors& gradients) {
+    at::Tensor scratch = gradients[0] * unit;
+    const at::Tensor gain_gradient = scratch.sum(0);
+    const at::Tensor along = scratch.mv(gain).div_(-n).unsqueeze(1);
+    at::mul_out(scratch, gradients[0], gain).addcmul_(unit, along).mul_(scale);
+    return Tensors{scratch, gain_gradient};
+  };
+  return Differentiable(Tensors{unit * gain}, {x, weight}, backward).front();
 }
 
 at::Tensor SwiGlu(const at::Tensor& gate_up) {

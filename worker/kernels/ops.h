@@ -18,6 +18,9 @@ void AccumulateProduct(const at::Tensor& sum, const at::Tensor& a, const at::Ten
 // flat: [n] -> an fp64 scalar, accurate however long `flat` is.
 at::Tensor SumOfSquares(const at::Tensor& flat);
 
+// x: [tokens, n], weight: [n] -> x / sqrt(mean(x^2) + eps) * weight. Differentiable.
+at::Tensor RmsNormalize(const at::Tensor& x, const at::Tensor& weight, double eps);
+
 // gate_up: [tokens, 2 * n] -> silu(gate) * up: [tokens, n]. Differentiable.
 at::Tensor SwiGlu(const at::Tensor& gate_up);
 

@@ -1,7 +1,7 @@
 #include "worker/nn/norm.h"
 
 #include "ATen/ops/layer_norm.h"
-#include "ATen/ops/rms_norm.h"
+#include "worker/kernels/ops.h"
 
 namespace lockstep {
 
@@ -18,7 +18,7 @@ Norm Norm::LayerNorm(const BuildContext& build, const std::string& name, int64_t
 }
 
 at::Tensor Norm::operator()(Context& /*context*/, const at::Tensor& x) const {
-  if (bias_ == nullptr) return at::rms_norm(x, {x.size(-1)}, Track(*weight_), eps_);
+  if (bias_ == nullptr) return RmsNormalize(x, Track(*weight_), eps_);
   return at::layer_norm(x, {x.size(-1)}, Track(*weight_), Track(*bias_), eps_);
 }
 
