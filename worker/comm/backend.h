@@ -30,13 +30,15 @@ class Backend {
   // Connects `size` ranks that share `store`.
   virtual std::unique_ptr<Communicator> Connect(const c10::intrusive_ptr<c10d::Store>& store,
                                                 int rank, int size) = 0;
-  // Aborts groups that this backend made, in a way that cannot deadlock.
+  // Aborts groups that this backend made, in a way that cannot deadlock. Never throws.
   virtual void Abort(const std::vector<Communicator*>& groups) = 0;
+  // Whether an operation of the group has failed that no Wait could have reported.
+  virtual bool HasFailed(Communicator& group) const = 0;
 
   virtual int64_t AvailableMemoryBytes() const = 0;
   // The most that has been in use since ReleaseMemory.
   virtual int64_t PeakMemoryBytes() const = 0;
-  // Gives what the allocator has cached back to the system.
+  // Gives what the allocator has cached back to the system. Throws if the device is broken.
   virtual void ReleaseMemory() = 0;
 };
 

@@ -87,6 +87,8 @@ class CpuBackend final : public Backend {
     for (Communicator* group : groups) group->Abort();
   }
 
+  bool HasFailed(Communicator& /*group*/) const override { return false; }
+
   int64_t AvailableMemoryBytes() const override {
     const int64_t machine = BytesInProcFile("/proc/meminfo", "MemAvailable:");
     int64_t container = 0;  // The file says "max" when there is no limit.

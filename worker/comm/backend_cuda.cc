@@ -1,4 +1,6 @@
 #include <cstdlib>
+#include <iostream>
+#include <thread>
 
 #include "ATen/Context.h"
 #include "absl/strings/numbers.h"
@@ -15,9 +17,9 @@ namespace {
 
 // libtorch and NCCL take these settings from the environment alone.
 void ConfigureNccl() {
-  // By default a failed peer makes libtorch kill this process. Instead, the controller ends the
-  // attempt and the daemon aborts its communicators.
-  setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0", /*overwrite=*/1);
+  // By default an error or a time-out makes libtorch kill this process. In this mode it only aborts
+  // the communicator, which ends the kernels that wait for the peer.
+  setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2", /*overwrite=*/1);
   setenv("TORCH_NCCL_ENABLE_MONITORING", "0", /*overwrite=*/1);
   setenv("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0", /*overwrite=*/1);
   setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "100", /*overwrite=*/0);
@@ -26,6 +28,13 @@ void ConfigureNccl() {
   // The groups share one GPU, so their kernels must start in the order in which they were issued.
   setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*overwrite=*/0);
 }
+
+class NcclCommunicator final : public ProcessGroupCommunicator {
+ public:
+  using ProcessGroupCommunicator::ProcessGroupCommunicator;
+
+  bool HasFailed() { return group().getError() != c10d::ErrorType::SUCCESS; }
+};
 
 class CudaBackend final : public Backend {
  public:
@@ -42,15 +51,27 @@ class CudaBackend final : public Backend {
     auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
     options->timeout = kCommunicationTimeout;
     options->config.blocking = 0;  // Only such a communicator can be aborted safely.
-    return std::make_unique<ProcessGroupCommunicator>(
+    return std::make_unique<NcclCommunicator>(
         c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options));
   }
 
   void Abort(const std::vector<Communicator*>& groups) override {
     // One at a time, an abort could wait for a kernel that waits for another group.
-    ncclGroupStart();
-    for (Communicator* group : groups) group->Abort();
-    ncclGroupEnd();
+    std::vector<std::jthread> threads;
+    for (Communicator* group : groups) {
+      threads.emplace_back([group] {
+        try {
+          group->Abort();
+        } catch (const std::exception& error) {
+          std::cerr << "aborting an NCCL group failed: " << error.what() << "\n";
+        }
+      });
+    }
+  }
+
+  bool HasFailed(Communicator& group) const override {
+    auto* nccl = dynamic_cast<NcclCommunicator*>(&group);
+    return nccl != nullptr && nccl->HasFailed();
   }
 
   int64_t AvailableMemoryBytes() const override {
@@ -66,6 +87,7 @@ class CudaBackend final : public Backend {
   }
 
   void ReleaseMemory() override {
+    c10::cuda::device_synchronize();
     c10::cuda::CUDACachingAllocator::emptyCache();
     c10::cuda::CUDACachingAllocator::resetPeakStats(index_);
   }

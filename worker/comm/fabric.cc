@@ -135,6 +135,13 @@ Communicator& Fabric::Group(const std::vector<int>& ranks) {
   return *(groups_[ranks] = std::move(group));
 }
 
+bool Fabric::Healthy() {
+  const std::scoped_lock lock(mutex_);
+  return !aborted_ && std::ranges::none_of(groups_, [&](const auto& entry) {
+    return backend_.HasFailed(*entry.second);
+  });
+}
+
 void Fabric::Abort() {
   const std::scoped_lock lock(mutex_);
   if (aborted_.exchange(true)) return;

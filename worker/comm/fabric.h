@@ -43,6 +43,9 @@ class Fabric {
 
   // Makes every present and future wait throw CommunicationError. Safe from any thread.
   void Abort();
+  // On a GPU, an operation that fails or is aborted just ends, and leaves garbage. Results count
+  // only if this still holds once the device has produced them. Safe from any thread.
+  bool Healthy();
 
  private:
   struct Rendezvous;
@@ -56,7 +59,7 @@ class Fabric {
   std::string key_;
   std::unique_ptr<Rendezvous> rendezvous_;
   std::atomic<bool> aborted_ = false;
-  std::mutex mutex_;  // Guards changes to groups_ against Abort.
+  std::mutex mutex_;  // Guards changes to groups_ against other threads.
   std::map<std::vector<int>, std::unique_ptr<Communicator>> groups_;
 };
 

@@ -1,6 +1,8 @@
 #include "worker/trainer/torch_engine.h"
 
 #include <chrono>
+#include <cstdlib>
+#include <iostream>
 #include <mutex>
 #include <ranges>
 #include <utility>
@@ -20,6 +22,8 @@ namespace {
 
 // A longer wait for a grant is a pause, which says nothing of the training's speed.
 constexpr std::chrono::seconds kPause{1};
+
+constexpr const char* kBrokenStep = "communication failed or was aborted during the step";
 
 v1::Failure FailureOf(v1::Failure::Reason reason, const char* message) {
   v1::Failure failure;
@@ -71,8 +75,12 @@ class TorchAttempt final : public Attempt {
       fabric.Join(spec_.rendezvous_host(), spec_.rendezvous_port());
       Train(fabric, link);
     });
-    const std::optional<v1::Failure> releasing = Caught([&] { backend_.ReleaseMemory(); });
-    return failure ? failure : releasing;
+    if (const auto broken = Caught([&] { backend_.ReleaseMemory(); })) {
+      // Only a new process clears a CUDA error, and this one would fail every job that it took.
+      std::cerr << "exiting, because the device is unusable: " << broken->message() << "\n";
+      std::_Exit(1);
+    }
+    return failure;
   }
 
   void Abort() override {
@@ -101,6 +109,8 @@ class TorchAttempt final : public Attempt {
     std::optional<StepOutcome> unread;
     const auto report = [&] {
       if (!unread) return;
+      unread->finished().Wait();
+      if (!fabric.Healthy()) throw CommunicationError(kBrokenStep);
       v1::StepMetrics metrics = std::exchange(unread, std::nullopt).value().Read();
       metrics.set_peak_memory_mib(static_cast<double>(backend_.PeakMemoryBytes()) / (1 << 20));
       link.ReportStep(metrics);
@@ -120,7 +130,10 @@ class TorchAttempt final : public Attempt {
       if (started.reached()) report();
       if (order->save) {
         saver.Save(step, trainer.state().samples, trainer.EntriesToSave(),
-                   [&link](const v1::SaveResult& result) { link.ReportSave(result); });
+                   [&](v1::SaveResult result) {
+                     if (!fabric.Healthy()) result.set_error(kBrokenStep);
+                     link.ReportSave(result);
+                   });
       }
     }
   }

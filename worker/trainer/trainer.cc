@@ -47,8 +47,9 @@ void CheckStateFits(const v1::JobSpec& job, const std::vector<Parameter*>& param
         job.parallelism().zero_stage() == 0 ? 1 : layout.dp / (parameter->expert ? layout.ep : 1);
     const int masters = value.element_size() < 4 ? 1 : 0;
     const double wide_copies = parameter->trainable() ? 1 + 1.0 * (slots + masters) / sharers : 0;
-    needed +=
-        static_cast<double>(value.nbytes()) + 4 * wide_copies * static_cast<double>(value.numel());
+    needed += 4 * wide_copies * static_cast<double>(value.numel());
+    // Host memory counts as free until it is touched; a GPU's is taken already.
+    if (value.is_cpu()) needed += static_cast<double>(value.nbytes());
   }
   const auto available = static_cast<double>(backend.AvailableMemoryBytes());
   if (needed <= available) return;

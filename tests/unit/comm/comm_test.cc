@@ -58,11 +58,13 @@ TEST(Fabric, AbortEndsAWaitForAPeerThatNeverComes) {
       over.wait();
       return;
     }
+    EXPECT_TRUE(fabric.Healthy());
     Pending sum = fabric.Group(Axis::kData).AllReduce(at::full({4}, 1.0));
     const std::jthread aborter([&] { fabric.Abort(); });
     EXPECT_THROW(sum.Wait(), CommunicationError);
     EXPECT_THROW(fabric.Group(Axis::kData).AllReduce(at::full({4}, 1.0)).Wait(),
                  CommunicationError);
+    EXPECT_FALSE(fabric.Healthy());
     over.count_down();
   });
 }
