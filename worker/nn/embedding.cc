@@ -1,6 +1,7 @@
 #include "worker/nn/embedding.h"
 
-#include "ATen/ops/arange.h"
+#include <stdexcept>
+
 #include "worker/nn/regions.h"
 
 namespace lockstep {
@@ -8,6 +9,9 @@ namespace {
 
 const Parameter& SplitTable(const BuildContext& build, const std::string& name, const Shape& shape,
                             int dimension, double stddev) {
+  if (shape[dimension] < build.tp.size()) {
+    throw std::invalid_argument(name + " is too small to split over the tensor-parallel ranks");
+  }
   const Range own = EvenSplit(shape[dimension], build.tp.size(), build.tp.rank());
   return build.Create({{.spec = ShardSpec::Slice(name + ".weight", shape, dimension, own),
                         .initial = {.stddev = stddev}}});
@@ -59,9 +63,19 @@ PositionEmbedding::PositionEmbedding(const BuildContext& build, const std::strin
       weight_(&build.Replicated(name + ".weight", {positions, features}, {.stddev = stddev})) {}
 
 at::Tensor PositionEmbedding::operator()(const Geometry& geometry) const {
-  const at::Tensor positions = at::arange(geometry.offset, geometry.offset + geometry.length,
-                                          weight_->value.options().dtype(at::kLong));
-  return Lookup(*weight_, LocalTokens(tp_, positions.repeat({geometry.batch})));
+  const auto rows = [geometry](const at::Tensor& table) {
+    return table.narrow(0, geometry.offset, geometry.length);
+  };
+  // Lookup adds in no fixed order on a GPU, which would let the ranks' copies drift apart.
+  const auto backward = [=, tp = tp_, &table = *weight_](const at::Tensor& gradient) {
+    const at::Tensor all =
+        table.gradient.new_zeros({geometry.batch, geometry.length, gradient.size(1)});
+    LocalTokens(tp, all.flatten(0, 1)).copy_(gradient);
+    rows(table.gradient).add_(all.sum(0));
+    return at::Tensor();
+  };
+  return Differentiable(LocalTokens(tp_, rows(weight_->value).repeat({geometry.batch, 1})),
+                        at::Tensor(), backward, weight_->trainable());
 }
 
 }  // namespace lockstep

@@ -46,6 +46,15 @@ at::Tensor Linear(Context& context, const at::Tensor& x, const Parameter& weight
   return Product(context, x, weight, bias, std::nullopt);
 }
 
+at::Tensor AddBias(const at::Tensor& x, const Parameter& bias) {
+  const auto row = [n = x.size(1)](const at::Tensor& tensor) { return tensor.view({-1, n})[0]; };
+  const auto backward = [&bias, row](const at::Tensor& dy) {
+    if (bias.trainable()) row(bias.gradient).add_(dy.sum(0, false, bias.gradient.scalar_type()));
+    return dy;
+  };
+  return Differentiable(x.detach() + row(bias.value), x, backward, bias.trainable());
+}
+
 ReplicatedLinear::ReplicatedLinear(const BuildContext& build, const std::string& name,
                                    int64_t inputs, int64_t outputs, const LinearOptions& options)
     : weight_(&build.Replicated(name + ".weight", {outputs, inputs}, {.stddev = options.stddev})),
@@ -105,7 +114,7 @@ RowParallelLinear::RowParallelLinear(const BuildContext& build, const std::strin
 
 at::Tensor RowParallelLinear::operator()(Context& context, const at::Tensor& x) const {
   const at::Tensor y = LeaveRegion(tp_, Local(context, x));
-  return bias_ != nullptr ? y + Track(*bias_) : y;
+  return bias_ != nullptr ? AddBias(y, *bias_) : y;
 }
 
 at::Tensor RowParallelLinear::Scattered(Context& context, const at::Tensor& x) const {

@@ -19,6 +19,10 @@ struct LinearOptions {
 at::Tensor Linear(Context& context, const at::Tensor& x, const Parameter& weight,
                   const Parameter* bias = nullptr);
 
+// x: [tokens, n] + bias: [n], or the first row of a table. Unlike autograd, it sums the gradient
+// over the tokens in fp32.
+at::Tensor AddBias(const at::Tensor& x, const Parameter& bias);
+
 // Every rank holds all of it.
 class ReplicatedLinear {
  public:
