@@ -193,6 +193,9 @@ JobProblems Resolve(v1::JobSpec& job) {
   ResolveDecay(*job.mutable_optimizer(), job.training().steps(), more);
   CheckGroups(job.optimizer(), more);
   CheckCheckpoint(job.checkpoint(), more);
+  if (Exceeds(job.trace().first_step(), job.training().steps())) {
+    more.push_back({"trace.first_step", "is after the last step, training.steps"});
+  }
   for (JobProblem& problem : more) {
     if (!refused.contains(problem.field)) problems.push_back(std::move(problem));
   }

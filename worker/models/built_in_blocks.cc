@@ -3,6 +3,7 @@
 #include "ATen/ops/gelu.h"
 #include "ATen/ops/relu.h"
 #include "ATen/ops/silu.h"
+#include "absl/strings/str_cat.h"
 #include "worker/models/registry.h"
 #include "worker/models/transformers.h"
 #include "worker/nn/embedding.h"
@@ -10,7 +11,15 @@
 namespace lockstep {
 namespace {
 
-double Stddev(BlockOptions& options) { return options.Number("initializer_range", 0.02); }
+double Bounded(BlockOptions& options, const char* key, double fallback, double least, double most) {
+  const double value = options.Number(key, fallback);
+  if (value >= least && value <= most) return value;
+  throw std::invalid_argument(absl::StrCat("options.", key, " must be from ", least, " to ", most));
+}
+
+double Stddev(BlockOptions& options) { return Bounded(options, "initializer_range", 0.02, 0, 100); }
+
+double Epsilon(BlockOptions& options) { return Bounded(options, "rms_norm_eps", 1e-6, 1e-30, 1); }
 
 Port Features(const BlockOptions& options, const std::string& name, int64_t features) {
   return {name, TensorType::Activations(options.settings().dtype, features)};
@@ -34,19 +43,22 @@ BlockDefinition Llama(BlockOptions& options) {
   config.set_num_key_value_heads(options.Size("num_key_value_heads", config.num_attention_heads()));
   config.set_head_dim(
       options.Size("head_dim", config.hidden_size() / config.num_attention_heads()));
-  config.set_rms_norm_eps(options.Number("rms_norm_eps", 1e-6));
-  config.set_rope_theta(options.Number("rope_theta", 10000));
+  config.set_rms_norm_eps(Epsilon(options));
+  config.set_rope_theta(Bounded(options, "rope_theta", 10000, 1, 1e15));
   config.set_initializer_range(Stddev(options));
   if (config.head_dim() % 2 != 0) throw std::invalid_argument("options.head_dim must be even");
+  if (config.num_attention_heads() % config.num_key_value_heads() != 0) {
+    throw std::invalid_argument("options.num_key_value_heads must divide num_attention_heads");
+  }
   return LlamaLayer(config, options.settings(), options.name());
 }
 
 BlockDefinition RmsNorm(BlockOptions& options) {
   const int hidden = options.Size("hidden_size");
-  return LayerBlock(
-      options.settings(), hidden, hidden,
-      [=, name = options.name(), eps = options.Number("rms_norm_eps", 1e-6)](
-          const BuildContext& build) { return Norm::RmsNorm(build, name, hidden, eps); });
+  return LayerBlock(options.settings(), hidden, hidden,
+                    [=, name = options.name(), eps = Epsilon(options)](const BuildContext& build) {
+                      return Norm::RmsNorm(build, name, hidden, eps);
+                    });
 }
 
 BlockDefinition Nonlinearity(BlockOptions& options) {

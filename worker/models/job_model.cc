@@ -1,5 +1,6 @@
 #include "worker/models/job_model.h"
 
+#include <set>
 #include <stdexcept>
 
 #include "absl/strings/str_cat.h"
@@ -29,17 +30,24 @@ BlockDefinition Define(const v1::GraphBlock& block, const ModelSettings& setting
   return definition;
 }
 
-// A block that borrows another's parameter under a mistyped name would quietly train its own.
-void CheckBorrowedParameters(const ModelDescription& description,
-                             std::vector<std::string>& problems) {
-  std::map<std::string, int> users;
+// Mistakes that the types of the ports don't reveal.
+void CheckIntent(const ModelDescription& description, std::vector<std::string>& problems) {
+  std::set<std::string> offered;
   for (const ModelDescription::Node& node : description.nodes) {
-    for (const std::string& name : node.block.shared_parameters) ++users[name];
+    for (const std::string& name : node.block.shared_parameters) {
+      if (name.starts_with(node.name + ".")) offered.insert(name);
+    }
   }
   for (const ModelDescription::Node& node : description.nodes) {
     for (const std::string& name : node.block.shared_parameters) {
-      if (users[name] > 1 || name.starts_with(node.name + ".")) continue;
-      problems.push_back(absl::StrCat("block ", node.name, ": no other block has ", name));
+      if (offered.contains(name)) continue;
+      problems.push_back(
+          absl::StrCat("block ", node.name, ": no block offers ", name, " for sharing"));
+    }
+    // Only `targets` says which positions are masked, and so which ones the loss is a mean over.
+    if (const auto wire = node.inputs.find("targets");
+        wire != node.inputs.end() && wire->second == "tokens") {
+      problems.push_back(absl::StrCat("block ", node.name, ", input targets: must not be tokens"));
     }
   }
 }
@@ -57,7 +65,7 @@ absl::StatusOr<ModelGraph> WireGraph(const v1::GraphConfig& graph, const ModelSe
       problems.push_back(absl::StrCat("block ", block.name(), ": ", error.what()));
     }
   }
-  if (problems.empty()) CheckBorrowedParameters(description, problems);
+  if (problems.empty()) CheckIntent(description, problems);
   if (!problems.empty()) return absl::InvalidArgumentError(absl::StrJoin(problems, "\n"));
   ASSIGN_OR_RETURN(ModelGraph model, ModelGraph::Wire(description));
   if (const TensorType& loss = model.type(model.result());

@@ -7,6 +7,14 @@
 namespace lockstep {
 namespace {
 
+Block Build(const ModelGraph::Node& node, const BuildContext& build) {
+  try {
+    return node.block.build(build);
+  } catch (const std::invalid_argument& error) {
+    throw std::invalid_argument("block " + node.name + ": " + error.what());
+  }
+}
+
 // Other ranks trust the declarations, so sharing that isn't declared would depend on the layout.
 void CheckSharing(const ModelGraph::Node& node, const std::vector<Parameter*>& parameters,
                   std::map<const Parameter*, bool>& may_be_shared) {
@@ -41,7 +49,7 @@ LocalModel::LocalModel(const ModelGraph& graph, const Plan& plan, int rank,
       Node& node = nodes_[index];
       node.rank = stage.rank;
       if (stage.rank != rank) continue;
-      node.block = graph.nodes()[index].block.build(build);
+      node.block = Build(graph.nodes()[index], build);
       node.parameters = build.store->TakeRequested();
       CheckSharing(graph.nodes()[index], node.parameters, may_be_shared);
     }

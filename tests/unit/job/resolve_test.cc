@@ -202,6 +202,7 @@ TEST(ResolveTest, EachMistakeIsOneProblemThatNamesItsField) {
       {"optimizer: {groups: [{}]}", "optimizer.groups[0].match", "pattern"},
       {"checkpoint: {every_steps: 5}", "checkpoint.every_steps", "directory"},
       {"checkpoint: {weights_only: true}", "checkpoint.weights_only", "resume_from"},
+      {"trace: {path: /t, first_step: 999999}", "trace.first_step", "last step"},
       {"trace: {steps: 2}", "trace.path", "empty"},
       {GraphOf(""), "model.graph.blocks", "from 1"},
       {GraphOf("{name: a}"), "model.graph.blocks[0].kind", "empty"},
