@@ -14,6 +14,7 @@
 #include "worker/kernels/ops.h"
 #include "worker/nn/cross_entropy.h"
 #include "worker/nn/embedding.h"
+#include "worker/nn/experts.h"
 #include "worker/nn/regions.h"
 #include "worker/nn/transformer.h"
 #include "worker/optim/gradient_reducer.h"
@@ -63,10 +64,10 @@ Weights Randomize(ParameterStore& store) {
 }
 
 void ExpectTwinsAgree(const Twins& twins, const TensorParallel& tp, bool defer) {
-  ParameterStore store({.tensor = at::kDouble});
-  const Layer layer = twins.parallel({.store = &store, .tp = tp});
-  const Weights weights = Randomize(store);
   const std::unique_ptr<Communicator> solo = NewSoloCommunicator();
+  ParameterStore store({.tensor = at::kDouble});
+  const Layer layer = twins.parallel({.store = &store, .tp = tp, .expert_group = solo.get()});
+  const Weights weights = Randomize(store);
   const std::vector<Bucket> buckets = MakeBuckets(store.parameters(), {.data = solo.get()}, {});
   GradientReducer reducer(buckets, *tp.group);
 
@@ -217,12 +218,14 @@ TEST_P(Layers, CrossEntropyWithMaskedTargetsAndLargeLogits) {
   }
 }
 
-at::Tensor DenseAttention(const Weights& w, const at::Tensor& x, const at::Tensor& mask) {
+at::Tensor DenseAttention(const Weights& w, const at::Tensor& x, const at::Tensor& mask,
+                          const std::function<at::Tensor(at::Tensor)>& turn = std::identity()) {
   const auto heads = [&](const char* name) {
     const at::Tensor y = Dense(w, name, x).view({kSequences, kPositions, -1, 2}).transpose(1, 2);
     return y.repeat_interleave(8 / y.size(1), 1);
   };
-  const at::Tensor scores = heads("q").matmul(heads("k").transpose(2, 3)) / std::sqrt(2.0) + mask;
+  const at::Tensor scores =
+      turn(heads("q")).matmul(turn(heads("k")).transpose(2, 3)) / std::sqrt(2.0) + mask;
   return Dense(w, "o",
                scores.softmax(-1).matmul(heads("v")).transpose(1, 2).reshape({kRows, kHidden}));
 }
@@ -233,7 +236,7 @@ at::Tensor DenseNorm(const Weights& w, const std::string& name, const at::Tensor
          w.at(name + ".bias");
 }
 
-SelfAttention Attention(const BuildContext& build, bool causal, int kv_heads) {
+SelfAttention Attention(const BuildContext& build, bool causal, int kv_heads, int rotary = 0) {
   return {build,
           {.input_names = {"q", "k", "v"},
            .output_name = "o",
@@ -241,6 +244,7 @@ SelfAttention Attention(const BuildContext& build, bool causal, int kv_heads) {
            .heads = 8,
            .kv_heads = kv_heads,
            .causal = causal,
+           .rotary_positions = rotary,
            .input = {.bias = true}}};
 }
 
@@ -299,6 +303,44 @@ TEST_P(Layers, TransformerLayers) {
                    return DenseNorm(w, "n2", h + mlp(w, h));
                  }});
   }
+}
+
+TEST_P(Layers, MixtureOfSwiGluExperts) {
+  const auto dense = [](const Weights& w, const at::Tensor& x) {
+    const at::Tensor scores = at::linear(x, w.at("m.gate.weight")).softmax(1);
+    const at::Tensor kept = scores * (scores > scores.amin(1, true));  // The best two of three.
+    at::Tensor y = x * 0;
+    for (int e = 0; e < 3; ++e) {
+      const auto apply = [&](const char* name, const at::Tensor& h) {
+        return at::linear(h, w.at("m.experts." + std::to_string(e) + name + ".weight"));
+      };
+      const at::Tensor gate = apply(".w1", x);
+      y = y + kept.narrow(1, e, 1) * apply(".w2", gate * gate.sigmoid() * apply(".w3", x));
+    }
+    return y / kept.sum(1, true);
+  };
+  Compare({.x = Noise({kRows, kHidden}, 50),
+           .parallel =
+               [](const BuildContext& build) {
+                 return MixtureOfExperts(build, "m",
+                                         {.hidden = kHidden, .intermediate = 7, .experts = 3});
+               },
+           .dense = dense});
+}
+
+TEST_P(Layers, RotaryAttention) {
+  // With two features a head, position p turns them by p radians.
+  const at::Tensor angle = at::arange(kPositions, at::kDouble).unsqueeze(1);
+  const auto turn = [&](const at::Tensor& y) {
+    return y * angle.cos() + at::cat({-y.slice(3, 1), y.slice(3, 0, 1)}, 3) * angle.sin();
+  };
+  Compare({.x = Noise({kRows, kHidden}, 50),
+           .parallel =
+               [](const BuildContext& build) {
+                 return Attention(build, /*causal=*/true, 2, kPositions);
+               },
+           .dense = [&](const Weights& w,
+                        const at::Tensor& x) { return DenseAttention(w, x, Future(), turn); }});
 }
 
 TEST_P(Layers, AShardIsASliceOfTheDenseWeightFromTheSameSeed) {

@@ -2,10 +2,16 @@
 
 #include <random>
 
+#include "ATen/ops/cat.h"
+#include "ATen/ops/stack.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "gmock/gmock.h"
 #include "tests/parity/harness.h"
+#include "tests/parity/reference.h"
+#include "worker/models/job_model.h"
+#include "worker/trainer/errors.h"
+#include "worker/trainer/settings.h"
 
 namespace lockstep {
 namespace {
@@ -123,6 +129,68 @@ TEST(Layouts, EveryScheduleCombinesWithEverything) {
       changes.emplace_back(options);
       changes.push_back(absl::StrFormat("parallelism: {schedule: %s}", schedule));
       ExpectSameCurve(Train(SmallJob(kLlama, changes)).steps, expected, 1e-5);
+    }
+  }
+}
+
+// One step's plan, run without an optimizer: each microbatch's loss, and every gradient.
+void ExpectGradientsMatch(const v1::JobSpec& job, const reference::Weights& weights) {
+  const std::unique_ptr<Dataset> data = OrThrow(Dataset::Open(job, Split::kTrain));
+  const Batch batch = ReadBatch(job, *data, {0, job.training().global_batch_size()}, 0, at::kCPU);
+  const int slices = job.parallelism().sequence_slices_size();
+  const double tokens = job.data().sequence_length();
+  for (const auto& [name, weight] : weights) weight.mutable_grad().reset();
+  Tensors losses;
+  for (size_t first = 0; first < batch.slices.size(); first += slices) {
+    std::array<Tensors, 2> ids;
+    for (const BatchSlice& slice : std::span(batch.slices).subspan(first, slices)) {
+      for (const int i : {0, 1}) ids[i].push_back(slice.inputs[i]);
+    }
+    losses.push_back(
+        reference::Forward(job.model(), weights, at::cat(ids[0], 1), at::cat(ids[1], 1)).loss);
+    losses.back().backward();
+  }
+
+  const ModelGraph graph = OrThrow(JobModel(job, {}));
+  const Plan plan = OrThrow(MakePlan(graph.graph(), PlanOptionsOf(job, graph.graph(), false)));
+  std::atomic<size_t> checked = 0;
+  RunRanks({.pp = plan.shape.pp}, [&](Fabric& fabric) {
+    Communicator& solo = fabric.Group(Axis::kTensor);
+    ParameterStore store({.seed = static_cast<uint64_t>(job.seed()), .tensor = at::kFloat});
+    const LocalModel model(graph, plan, fabric.rank(), {.store = &store, .tp = {&solo}});
+    store.Initialize();
+    const std::vector<Bucket> buckets = MakeBuckets(store.parameters(), {.data = &solo}, {});
+    const Tensors values =
+        RunPlan(plan, model, fabric.Group(Axis::kPipeline), batch.slices, {}).values;
+    for (size_t i = 0; i < values.size() / slices; ++i, ++checked) {
+      const at::Tensor sum = at::stack(at::TensorList(values).slice(i * slices, slices)).sum();
+      EXPECT_TRUE(IsClose(sum / tokens, losses[i], 1e-5)) << "microbatch " << i;
+    }
+    for (const Parameter* parameter : store.parameters()) {
+      for (size_t i = 0; const at::Tensor& gradient : parameter->ByShard(parameter->gradient)) {
+        const std::string& name = parameter->shards[i++].spec.name;
+        EXPECT_TRUE(IsClose(gradient / tokens, weights.at(name).grad().flatten(), 1e-5)) << name;
+        ++checked;
+      }
+    }
+  });
+  EXPECT_EQ(checked, losses.size() + weights.size());
+}
+
+TEST(Layouts, SequenceSlicesGiveTheSameLossesAndGradients) {
+  reference::Weights weights;
+  for (const auto& [name, tensor] : Train(SmallJob(kLlama, {"training: {steps: 1}"})).initial) {
+    if (name.starts_with("model/"))
+      weights[name.substr(6)] = tensor.to(at::kDouble).requires_grad_();
+  }
+  for (const Schedule schedule : kSchedules) {
+    for (const int pp : {2, 3, 4}) {
+      const std::string change = absl::StrFormat(
+          "{parallelism: {pp: %d, schedule: %s, sequence_slices: [6, 4, 2]}, training: "
+          "{global_batch_size: %d}}",
+          pp, ScheduleName(schedule), pp + 5);
+      SCOPED_TRACE(change);
+      ExpectGradientsMatch(SmallJob(kLlama, {change}), weights);
     }
   }
 }

@@ -94,6 +94,41 @@ BlockRegistry WithProbe(const LayerBuilder& build) {
   return registry;
 }
 
+TEST(Recomputation, RunsABlockTwiceAndKeepsOnlyItsInputOrAPartOfIt) {
+  struct Seen {
+    int runs = 0;
+    bool kept_inner = false;
+    bool kept_input = false;
+    bool operator==(const Seen&) const = default;
+  };
+  // What is still alive of the first microbatch when the second runs, on some rank.
+  const auto observe = [](const char* options) {
+    Seen seen;
+    std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages;
+    std::atomic_flag claimed;
+    const BlockRegistry registry = WithProbe([&](const BuildContext&) {
+      return [&, chosen = !claimed.test_and_set()](Context& context, const at::Tensor& x) {
+        const at::Tensor inner = x * 2;
+        if (chosen && context.training && ++seen.runs <= 2) {
+          storages.push_back(x.storage().getWeakStorageImpl());
+          storages.push_back(inner.storage().getWeakStorageImpl());
+          seen.kept_input = !storages[0].expired();
+          seen.kept_inner = !storages[1].expired();
+        }
+        return inner.sin();
+      };
+    });
+    Train(SmallJob(kProbed, {"parallelism: {tp: 2, schedule: afab}", options,
+                             "training: {steps: 1, micro_batch_size: 6}"}),
+          {}, registry);
+    return seen;
+  };
+  EXPECT_EQ(observe("{}"), (Seen{2, true, true}));
+  EXPECT_EQ(observe("training: {recompute: true}"), (Seen{4, false, true}));
+  EXPECT_EQ(observe("training: {recompute: true, partition_activations: true}"),
+            (Seen{4, false, false}));
+}
+
 TEST(Dropout, OnlyATensorParallelGroupSharesMasks) {
   std::mutex mutex;
   std::map<std::string, int> masks;
@@ -283,7 +318,11 @@ TEST(Graphs, MistakesAreNamed) {
            {"embed.y", "embed.z", "no value is named embed.z"},
            {"kind: add", "kind: sum", "block skip: this worker has no kind sum"},
            {"loss: head.loss", "loss: norm", "the loss must be a scalar"},
-           {"tied_to: embed", "tied_to: embde", "embde"}}) {
+           {"function: gelu", "function: tanh", "block right: options.function must be"},
+           {"intermediate_size: 9", "intermediate_size: 9, rope_theta: 0",
+            "options.rope_theta must be from 1"},
+           {"targets: targets", "targets: tokens", "block head, input targets: must not be tokens"},
+           {"tied_to: embed", "tied_to: wide", "block head: no block offers wide.weight"}}) {
     std::string model = kDiamond;
     model.replace(model.find(right), right.size(), wrong);
     EXPECT_THAT([&] { Train(SmallJob(model)); }, ThrowsMessage<std::exception>(HasSubstr(message)));
