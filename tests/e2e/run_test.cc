@@ -1,4 +1,5 @@
 // `lockstep run`, with its private controller and workers.
+#include <cmath>
 #include <csignal>
 #include <filesystem>
 
@@ -208,9 +209,10 @@ TEST(Checkpoints, DivergingRunKeepsItsHealthyOnes) {
                                   .checkpoint = "every_steps: 1, keep: 2, directory: " + directory,
                                   .optimizer = "learning_rate: 10, weight_decay: 1"});
   EXPECT_EQ(diverged.status, 1);
+  // The last step that made an update. Rounding decides whether some before it were skipped too.
   int healthy = 0;
   for (const v1::StepMetrics& step : diverged.steps) {
-    if (step.skipped_steps() == 0) healthy = step.step();
+    if (std::isfinite(step.grad_norm())) healthy = step.step();
   }
   ASSERT_GE(healthy, 2) << diverged.err;
   EXPECT_THAT(diverged.err, AllOf(HasSubstr("max_skipped_steps"), HasSubstr("resume_from"),
