@@ -19,7 +19,7 @@ struct Losses {
 };
 
 // tokens, targets: [batch, length]
-Losses Forward(const lockstep::v1::ModelSpec& model, const Weights& weights,
+Losses Forward(const lockstep::v1::ModelSpec& spec, const Weights& weights,
                const at::Tensor& tokens, const at::Tensor& targets);
 
 struct Figures {

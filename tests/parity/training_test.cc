@@ -152,7 +152,8 @@ BlockRegistry Poisoned(int first, int last) {
   return WithProbe([=, claimed = std::make_shared<std::atomic_flag>()](const BuildContext&) {
     return [=, chosen = !claimed->test_and_set(), step = std::make_shared<int>()](
                Context&, const at::Tensor& x) {
-      const bool poison = ++*step >= first && *step <= last && chosen;
+      ++*step;
+      const bool poison = *step >= first && *step <= last && chosen;
       return Differentiable(x.detach(), x, [=](const at::Tensor& gradient) {
         return poison ? gradient * std::numeric_limits<double>::quiet_NaN() : gradient;
       });
