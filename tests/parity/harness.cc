@@ -14,6 +14,7 @@
 #include "common/job/reader.h"
 #include "common/job/resolve.h"
 #include "tests/parity/reference.h"
+#include "tests/support/folder.h"
 #include "worker/checkpoint/saver.h"
 #include "worker/trainer/errors.h"
 
@@ -98,11 +99,7 @@ void ExpectNear(double actual, double expected, double tolerance, const char* wh
 
 }  // namespace
 
-std::string FreshPath() {
-  std::string folder = ::testing::TempDir() + "/XXXXXX";
-  if (mkdtemp(folder.data()) == nullptr) throw std::runtime_error("cannot create " + folder);
-  return folder + "/item";
-}
+std::string FreshPath() { return NewFolder() + "/item"; }
 
 std::string WriteFile(const std::string& text) {
   std::string path = FreshPath();

@@ -22,12 +22,6 @@ Descriptor OpenOutput(const std::string& path) {
 
 }  // namespace
 
-std::string NewFolder() {
-  std::string path = testing::TempDir() + "XXXXXX";
-  if (mkdtemp(path.data()) == nullptr) throw std::runtime_error("cannot make " + path);
-  return path;
-}
-
 std::string ReadText(const std::string& path) {
   std::ostringstream text;
   text << std::ifstream(path).rdbuf();

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/base/subprocess.h"
+#include "tests/support/folder.h"
 
 namespace lockstep {
 
@@ -17,8 +18,6 @@ inline constexpr const char* kWorkerProgram = "tests/support/bin/lockstep-worker
 // See fake_worker.cc.
 inline constexpr const char* kFakeWorkerProgram = "tests/support/fake_worker";
 
-// A new, empty folder.
-std::string NewFolder();
 // Empty if there is no such file.
 std::string ReadText(const std::string& path);
 // Gives `path`.

@@ -12,12 +12,6 @@
 
 namespace lockstep {
 
-std::string NewFolder() {
-  std::string path = testing::TempDir() + "run-XXXXXX";
-  EXPECT_NE(mkdtemp(path.data()), nullptr);
-  return path;
-}
-
 std::string Slurp(const std::string& path) {
   std::ostringstream bytes;
   bytes << std::ifstream(path, std::ios::binary).rdbuf();

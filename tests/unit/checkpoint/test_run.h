@@ -11,13 +11,12 @@
 #include "common/checkpoint/directory.h"
 #include "common/checkpoint/reader.h"
 #include "common/checkpoint/shard.h"
+#include "tests/support/folder.h"
 
 namespace lockstep {
 
 using RankPieces = std::vector<std::vector<ShardPiece>>;
 
-// A new, empty folder.
-std::string NewFolder();
 std::string Slurp(const std::string& path);
 void Spit(const std::string& path, const std::string& bytes);
 void FlipBit(const std::string& path, int64_t offset);
