@@ -2,6 +2,10 @@
 channels: [conda-forge]
 dependencies:
   - numpy
+  - pyarrow=24
   - python=3.12
   - pytorch=2.10.0=cpu_mkl_*_103
   - safetensors
+  - tensorboard=2.20
+  - tokenizers=0.23
+  - transformers=5.17
