@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "CLI/CLI.hpp"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "common/base/log.h"
 
 namespace lockstep {
@@ -35,6 +37,28 @@ CommandLine::Command& CommandLine::Command::Option(const std::string& name, int&
   return *this;
 }
 
+CommandLine::Command& CommandLine::Command::Option(const std::string& name, double& value,
+                                                   double min, double max,
+                                                   const std::string& help) {
+  CLI::Option* option = app_.add_option(name, value, help)->type_name("X");
+  // CLI::Range lets NaN pass.
+  option->check([min, max](const std::string& text) {
+    double number = 0;
+    const bool valid = absl::SimpleAtod(text, &number) && number >= min && number <= max;
+    return valid ? "" : absl::StrCat("'", text, "' is not a number from ", min, " to ", max);
+  });
+  if (value >= min && value <= max) option->capture_default_str();
+  return *this;
+}
+
+CommandLine::Command& CommandLine::Command::Option(const std::string& name,
+                                                   std::vector<std::string>& values,
+                                                   const std::string& placeholder,
+                                                   const std::string& help) {
+  app_.add_option(name, values, help)->type_name(placeholder)->allow_extra_args(name[0] != '-');
+  return *this;
+}
+
 CommandLine::Command& CommandLine::Command::Required() {
   app_.get_options().back()->required()->default_str("");
   return *this;
@@ -46,7 +70,10 @@ CommandLine::Command& CommandLine::Command::FromEnvironment(const std::string& v
 }
 
 void CommandLine::Command::Action(std::function<absl::Status()> action) {
-  app_.callback([&line = line_, action = std::move(action)] { line.chosen_ = action; });
+  // A subcommand's callback comes before the root's.
+  app_.callback([&line = line_, action = std::move(action)] {
+    if (!line.chosen_) line.chosen_ = action;
+  });
 }
 
 CommandLine::CommandLine(const std::string& program, const std::string& summary,

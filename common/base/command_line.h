@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 
@@ -23,6 +24,11 @@ class CommandLine {
     Command& Option(const std::string& name, std::string& value, const std::string& placeholder,
                     const std::string& help);
     Command& Option(const std::string& name, int& value, int min, int max, const std::string& help);
+    Command& Option(const std::string& name, double& value, double min, double max,
+                    const std::string& help);
+    // May be repeated.
+    Command& Option(const std::string& name, std::vector<std::string>& values,
+                    const std::string& placeholder, const std::string& help);
     // These two apply to the option before them.
     Command& Required();
     Command& FromEnvironment(const std::string& variable);
@@ -40,6 +46,7 @@ class CommandLine {
   CommandLine(const std::string& program, const std::string& summary, const std::string& examples);
   ~CommandLine();
 
+  // Its action runs when no subcommand is given.
   Command root();
   Command Add(const std::string& name, const std::string& summary, const std::string& examples);
 
