@@ -1,0 +1,93 @@
+// Turns text into token ids and back, as Hugging Face's `tokenizers` does for the same file.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace lockstep {
+
+using TokenId = int32_t;
+
+// The name of the tokenizer whose ids are the text's bytes.
+inline constexpr std::string_view kBytesTokenizer = "bytes";
+
+// Immutable and thread-safe. Copies are cheap, and share their tables.
+class Tokenizer {
+ public:
+  // `bytes`, a tokenizer.json, or a folder that holds one. NotFound for a missing file, and
+  // InvalidArgument, naming the file and the part, for one that is broken or not implemented.
+  static absl::StatusOr<Tokenizer> Load(const std::string& path);
+  // The text of a tokenizer.json. `name` is for messages.
+  static absl::StatusOr<Tokenizer> Parse(std::string_view json, std::string_view name);
+  static Tokenizer Bytes();
+
+  bool is_bytes() const;
+  // One more than the highest id, added tokens included.
+  int vocab_size() const;
+  // Hex digits that change with the content of tokenizer.json. They do not cover the choice of
+  // end_token() and mask_token().
+  const std::string& fingerprint() const;
+
+  // A token as tokenizer.json spells it, such as `<|endoftext|>`. For `bytes`, a single byte.
+  std::optional<TokenId> FindToken(std::string_view text) const;
+  std::optional<std::string> TokenText(TokenId id) const;
+  // Whether it is an added token marked `special`.
+  bool IsSpecial(TokenId id) const;
+
+  // As tokenizer_config.json, special_tokens_map.json or config.json beside the file say, or else
+  // by their usual names. BERT's end token is `[SEP]`. `bytes` has neither.
+  std::optional<TokenId> end_token() const { return end_token_; }
+  std::optional<TokenId> mask_token() const { return mask_token_; }
+
+  // What the post-processor puts before and after a text, such as `[CLS]` and `[SEP]`.
+  std::span<const TokenId> prefix() const;
+  std::span<const TokenId> suffix() const;
+
+  // Appends the text's ids, without prefix() and suffix(). Unless the tokenizer is `bytes`, text
+  // that is not UTF-8 is InvalidArgument: "invalid UTF-8 at byte N", counted from `offset`.
+  absl::Status Append(std::string_view text, std::vector<TokenId>& ids, int64_t offset = 0) const;
+  absl::StatusOr<std::vector<TokenId>> Encode(std::string_view text, bool add_special_tokens) const;
+
+  // The last place at which a text that starts with `start` can be cut, whatever follows, so that
+  // appending the two parts gives the ids of the whole. Zero if there is none: read on. `start` may
+  // end within a character. Nearly every word's end is such a place.
+  size_t LastCut(std::string_view start) const;
+
+  // Ids without a token are dropped. Bytes that are not UTF-8 become U+FFFD, for `bytes` too.
+  std::string Decode(std::span<const TokenId> ids, bool skip_special_tokens) const;
+
+ private:
+  friend class StreamDecoder;
+  struct Parts;
+  explicit Tokenizer(std::shared_ptr<const Parts> parts);
+
+  std::shared_ptr<const Parts> parts_;
+  std::optional<TokenId> end_token_;
+  std::optional<TokenId> mask_token_;
+};
+
+// Decodes token by token. The results are whole characters, and add up to what Decode gives.
+class StreamDecoder {
+ public:
+  StreamDecoder(Tokenizer tokenizer, bool skip_special_tokens);
+
+  std::string Add(TokenId id);
+  // What was held back as the start of a character.
+  std::string Finish();
+
+ private:
+  Tokenizer tokenizer_;
+  bool skip_special_tokens_;
+  bool first_ = true;
+  std::string pending_;
+};
+
+}  // namespace lockstep
