@@ -8,6 +8,7 @@
 #include "controller/cli/inspect_command.h"
 #include "controller/cli/run_command.h"
 #include "controller/cli/schedule_command.h"
+#include "controller/cli/worker_commands.h"
 
 namespace lockstep {
 namespace {
@@ -124,6 +125,8 @@ Examples:
   AddClusterCommands(line, cluster);
   AddInspect(line, inspect);
   AddSchedule(line, schedule);
+  ListWorkerCommands(line);
+  if (argc > 1 && IsWorkerCommand(argv[1])) return HandOverToWorker(argv);
   return line.Run(argc, argv);
 }
 

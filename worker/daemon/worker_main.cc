@@ -134,6 +134,7 @@ int WorkerMain(int argc, char** argv, const EngineFactory& make_engine) {
               "Where other workers reach this one (default: its address towards the controller)")
       .Flag("--quiet", flags.quiet, "Log only errors")
       .Action([&] { return Work(flags, make_engine); });
+  if (make_engine.add_commands) make_engine.add_commands(line);
   return line.Run(argc, argv);
 }
 

@@ -72,6 +72,14 @@ struct EngineOptions {
   std::string address;  // Where peers reach this worker.
 };
 
-using EngineFactory = std::function<absl::StatusOr<std::unique_ptr<Engine>>(const EngineOptions&)>;
+class CommandLine;
+
+struct EngineFactory
+    : std::function<absl::StatusOr<std::unique_ptr<Engine>>(const EngineOptions&)> {
+  using function::function;
+
+  // Optional: adds the subcommands that need the engine's library but no controller.
+  std::function<void(CommandLine&)> add_commands;
+};
 
 }  // namespace lockstep

@@ -14,6 +14,7 @@
 #include "common/checkpoint/directory.h"
 #include "common/job/job.h"
 #include "worker/checkpoint/saver.h"
+#include "worker/commands.h"
 #include "worker/trainer/errors.h"
 #include "worker/trainer/trainer.h"
 
@@ -170,8 +171,8 @@ class TorchEngine final : public Engine {
 }  // namespace
 
 EngineFactory TorchEngineFactory(BlockRegistry registry) {
-  return [registry = std::move(registry)](
-             const EngineOptions& options) -> absl::StatusOr<std::unique_ptr<Engine>> {
+  EngineFactory factory =
+      [registry](const EngineOptions& options) -> absl::StatusOr<std::unique_ptr<Engine>> {
     absl::StatusOr<std::unique_ptr<Backend>> backend;
     if (const auto failure =
             Caught([&] { backend = OpenBackend(options.device, options.address); })) {
@@ -181,6 +182,10 @@ EngineFactory TorchEngineFactory(BlockRegistry registry) {
     RETURN_IF_ERROR(backend.status());
     return std::make_unique<TorchEngine>(*std::move(backend), registry);
   };
+  factory.add_commands = [registry = std::move(registry)](CommandLine& line) {
+    AddWorkerCommands(line, registry);
+  };
+  return factory;
 }
 
 }  // namespace lockstep

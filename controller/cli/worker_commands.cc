@@ -1,0 +1,53 @@
+#include "controller/cli/worker_commands.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <filesystem>
+#include <iostream>
+#include <string>
+#include <system_error>
+
+#include "common/base/log.h"
+
+namespace lockstep {
+namespace {
+
+struct WorkerCommand {
+  std::string_view name;
+  std::string_view summary;
+};
+
+constexpr auto kWorkerCommands = std::to_array<WorkerCommand>({
+    {"generate", "Continue a prompt with a checkpoint or a pretrained model"},
+});
+
+}  // namespace
+
+void ListWorkerCommands(CommandLine& line) {
+  for (const auto& [name, summary] : kWorkerCommands) {
+    line.Add(std::string(name), std::string(summary), "");
+  }
+}
+
+bool IsWorkerCommand(std::string_view name) {
+  return std::ranges::find(kWorkerCommands, name, &WorkerCommand::name) != kWorkerCommands.end();
+}
+
+int HandOverToWorker(char** argv) {
+  std::error_code error;
+  std::string worker =
+      std::filesystem::read_symlink("/proc/self/exe", error).parent_path() / "lockstep-worker";
+  if (!error) {
+    argv[0] = worker.data();
+    execv(worker.c_str(), argv);
+    error = {errno, std::generic_category()};
+  }
+  std::cerr << "lockstep: " << argv[1] << " needs " << Printable(worker) << ": " << error.message()
+            << "\n";
+  return 1;
+}
+
+}  // namespace lockstep
