@@ -58,12 +58,19 @@ std::vector<JobPath> JobPaths(v1::JobSpec& job) {
                      job.mutable_data()->mutable_validation(i)->mutable_path()});
   }
   if (!job.checkpoint().directory().empty()) {
-    paths.push_back({"checkpoint.directory", job.mutable_checkpoint()->mutable_directory()});
+    paths.push_back(
+        {"checkpoint.directory", job.mutable_checkpoint()->mutable_directory(), /*written=*/true});
   }
   if (!job.checkpoint().resume_from().empty()) {
     paths.push_back({"checkpoint.resume_from", job.mutable_checkpoint()->mutable_resume_from()});
   }
-  if (job.has_trace()) paths.push_back({"trace.path", job.mutable_trace()->mutable_path()});
+  if (job.has_trace()) {
+    paths.push_back({"trace.path", job.mutable_trace()->mutable_path(), /*written=*/true});
+  }
+  if (job.has_tensorboard()) {
+    paths.push_back({"tensorboard.directory", job.mutable_tensorboard()->mutable_directory(),
+                     /*written=*/true});
+  }
   return paths;
 }
 

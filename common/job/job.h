@@ -25,6 +25,7 @@ std::vector<std::string> BlockNames(const v1::ModelSpec& model);
 struct JobPath {
   std::string field;
   std::string* path = nullptr;
+  bool written = false;  // The job creates or changes files there.
 };
 
 // Every path that the job uses, whether or not the job is resolved.

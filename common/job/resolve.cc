@@ -48,7 +48,7 @@ void ResolveChoices(v1::JobSpec& job, JobProblems& problems) {
 }
 
 void CheckPaths(v1::JobSpec& job, JobProblems& problems) {
-  for (const auto& [field, path] : JobPaths(job)) {
+  for (const auto& [field, path, written] : JobPaths(job)) {
     if (!CheckText(field, *path, kMaxPathBytes, problems) || path->starts_with('/')) continue;
     problems.push_back(
         {field, QuoteForMessage(*path) + (path->starts_with('~')

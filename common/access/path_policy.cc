@@ -1,0 +1,200 @@
+#include "common/access/path_policy.h"
+
+#include <glob.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <deque>
+#include <filesystem>
+#include <optional>
+#include <set>
+#include <string_view>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "common/base/status_macros.h"
+#include "common/job/job.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kMaxLinks = 40;  // As many as Linux follows.
+constexpr std::string_view kWildcards = "*?[";
+
+// std::filesystem::weakly_canonical would stop at a link whose target is yet to be created, and
+// would cancel `missing/..`, although making the folders on the way creates `missing`.
+std::optional<fs::path> Destination(const fs::path& path) {
+  std::deque<fs::path> rest(path.begin(), path.end());
+  fs::path here;
+  for (int links = 0; !rest.empty();) {
+    const fs::path name = std::move(rest.front());
+    rest.pop_front();
+    std::error_code error;
+    if (name.empty() || name == ".") continue;
+    if (name == "..") {
+      if (!fs::is_directory(here, error)) return std::nullopt;
+      here = here.parent_path();
+    } else if (const fs::path target = fs::read_symlink(here / name, error); !error) {
+      if (++links > kMaxLinks) return std::nullopt;
+      rest.insert(rest.begin(), target.begin(), target.end());
+    } else if (error == std::errc::filename_too_long) {
+      return std::nullopt;  // The kernel could still follow a link down there.
+    } else {
+      here /= name;
+    }
+  }
+  return here;
+}
+
+bool IsWithin(const fs::path& path, const fs::path& folder) {
+  return std::ranges::mismatch(folder, path).in1 == folder.end();
+}
+
+absl::Status AddFolders(std::string_view flag, const std::vector<std::string>& paths,
+                        std::vector<std::string>& folders) {
+  for (const std::string& path : paths) {
+    std::error_code error;
+    const fs::path folder = fs::canonical(path, error);
+    if (error || !fs::is_directory(folder, error)) {
+      return absl::InvalidArgumentError(absl::StrCat(flag, ": '", path, "' is not a folder"));
+    }
+    folders.push_back(folder);
+  }
+  return absl::OkStatus();
+}
+
+// Follows one of a job's paths to every file that it may stand for.
+class Survey {
+ public:
+  Survey(const PathPolicy& policy, bool written, int& files_seen)
+      : policy_(policy), written_(written), files_seen_(files_seen) {}
+
+  absl::Status Run(const std::string& path) {
+    RETURN_IF_ERROR(Visit(path));
+    if (!written_ && path.find_first_of(kWildcards) != std::string::npos) {
+      RETURN_IF_ERROR(VisitMatches(path));
+    }
+    while (!folders_.empty()) {
+      const fs::path folder = std::move(folders_.front());
+      folders_.pop_front();
+      RETURN_IF_ERROR(VisitEntries(folder));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  absl::Status Count() {
+    if (++files_seen_ <= kMaxCheckedFiles) return absl::OkStatus();
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "the job's paths hold more than ", kMaxCheckedFiles, " files, too many to check"));
+  }
+
+  absl::Status Visit(const fs::path& path) {
+    RETURN_IF_ERROR(Count());
+    RETURN_IF_ERROR(policy_.Check(path, written_));
+    std::error_code error;
+    if (fs::is_directory(path, error)) {
+      if (seen_folders_.insert(fs::canonical(path, error)).second) folders_.push_back(path);
+    } else if (!written_) {
+      for (const fs::path& companion : Companions(path)) {
+        if (fs::is_symlink(companion, error)) RETURN_IF_ERROR(policy_.CheckRead(companion));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // What is read along with `file`: the halves of a Megatron dataset, and a tokenizer's settings.
+  static std::vector<fs::path> Companions(const fs::path& file) {
+    std::vector<fs::path> companions;
+    for (const char* extension : {".bin", ".idx"}) {
+      companions.push_back(fs::path(file).concat(extension));
+      companions.push_back(fs::path(file).replace_extension(extension));
+    }
+    if (file.extension() != ".json") return companions;
+    for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "config.json"}) {
+      companions.push_back(file.parent_path() / name);
+    }
+    return companions;
+  }
+
+  absl::Status VisitMatches(const std::string& pattern) {
+    glob_t matches = {};
+    const absl::Cleanup release = [&] { globfree(&matches); };
+    const int result = glob(pattern.c_str(), GLOB_NOSORT, nullptr, &matches);
+    if (result != 0 && result != GLOB_NOMATCH) {
+      return absl::PermissionDeniedError(absl::StrCat("cannot tell what ", pattern, " matches"));
+    }
+    for (size_t i = 0; i < matches.gl_pathc; ++i) {
+      // A match's name could tell what lies outside.
+      if (!policy_.CheckRead(matches.gl_pathv[i]).ok()) {
+        return absl::PermissionDeniedError(
+            absl::StrCat(pattern, " matches a file outside the folders that jobs may read"));
+      }
+      RETURN_IF_ERROR(Visit(matches.gl_pathv[i]));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status VisitEntries(const fs::path& folder) {
+    std::error_code error;
+    for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+         entry.increment(error)) {
+      std::error_code ignored;
+      const bool plain = !entry->is_symlink(ignored) && entry->is_regular_file(ignored);
+      RETURN_IF_ERROR(plain ? Count() : Visit(entry->path()));
+    }
+    // No job can open anything in a folder that is gone, or closed like lost+found.
+    if (!error || access(folder.c_str(), X_OK) != 0) return absl::OkStatus();
+    return absl::PermissionDeniedError(
+        absl::StrCat("cannot look for links in ", folder.string(), ": ", error.message()));
+  }
+
+  const PathPolicy& policy_;
+  const bool written_;
+  int& files_seen_;
+  std::set<fs::path> seen_folders_;
+  std::deque<fs::path> folders_;
+};
+
+}  // namespace
+
+absl::StatusOr<PathPolicy> PathPolicy::Create(const std::vector<std::string>& readable,
+                                              const std::vector<std::string>& writable) {
+  PathPolicy policy;
+  RETURN_IF_ERROR(AddFolders("--allow-write", writable, policy.writable_));
+  policy.readable_ = policy.writable_;
+  RETURN_IF_ERROR(AddFolders("--allow-read", readable, policy.readable_));
+  return policy;
+}
+
+absl::Status PathPolicy::Check(const std::string& path, bool written) const {
+  if (!confines()) return absl::OkStatus();
+  const std::vector<std::string>& folders = written ? writable_ : readable_;
+  if (path.starts_with('/') && path.find('\0') == std::string::npos) {
+    const std::optional<fs::path> destination = Destination(path);
+    for (const std::string& folder : folders) {
+      if (destination && IsWithin(*destination, folder)) return absl::OkStatus();
+    }
+  }
+  return absl::PermissionDeniedError(
+      absl::StrCat(path, " leads outside the folders that jobs may ", written ? "write" : "read",
+                   " (", folders.empty() ? "none" : absl::StrJoin(folders, ", "), "; see --allow-",
+                   written ? "write" : "read", ")"));
+}
+
+absl::Status CheckJobPaths(const v1::JobSpec& job, const PathPolicy& policy) {
+  if (!policy.confines()) return absl::OkStatus();
+  v1::JobSpec copy = job;
+  int files_seen = 0;
+  for (const JobPath& entry : JobPaths(copy)) {
+    if (entry.path->empty()) continue;  // Validation has the better words for it.
+    const absl::Status status = Survey(policy, entry.written, files_seen).Run(*entry.path);
+    if (!status.ok()) return {status.code(), absl::StrCat(entry.field, ": ", status.message())};
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep
