@@ -77,6 +77,11 @@ std::optional<TransformerSize> SizeOf(const v1::ModelSpec& model) {
   return std::nullopt;
 }
 
+int OptimizerSlots(const v1::OptimizerSpec& optimizer) {
+  if (optimizer.name() == "adamw") return 2;
+  return optimizer.momentum() != 0 ? 1 : 0;
+}
+
 double TrainingFlopsPerToken(const v1::JobSpec& job) {
   const std::optional<TransformerSize> size = SizeOf(job.model());
   if (!size) return 0;

@@ -40,6 +40,9 @@ struct TransformerSize {
 // `model` is resolved. Nothing for a graph, whose blocks only the workers know.
 std::optional<TransformerSize> SizeOf(const v1::ModelSpec& model);
 
+// How many fp32 values the optimizer keeps for each parameter, beside a master weight.
+int OptimizerSlots(const v1::OptimizerSpec& optimizer);
+
 // Of the matrix products of the forward and backward passes, without recomputation: the numerator
 // of MFU. Zero for a graph.
 double TrainingFlopsPerToken(const v1::JobSpec& job);

@@ -65,7 +65,7 @@ absl::Status CheckEdgeLimit(const Plan& plan) {
       plan.edges.size(), plan.shape.microbatches, plan.shape.slices, kMaxEdgeUnits));
 }
 
-std::vector<Program> OrderCompute(const Plan& plan) {
+std::vector<Program> OrderCompute(const Plan& plan, bool refine) {
   if (plan.forward_only) return ForwardOnlyOrder(plan.shape);
   switch (plan.shape.schedule) {
     case Schedule::kAfab:
@@ -77,7 +77,7 @@ std::vector<Program> OrderCompute(const Plan& plan) {
     case Schedule::kZbH1:
       return ZbH1Order(plan.shape);
     case Schedule::kZbv:
-      return SearchZbvOrder(plan);
+      return SearchZbvOrder(plan, refine);
   }
   return {};
 }
@@ -100,7 +100,7 @@ absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options) {
                .stages = MakeStages(graph, order, placement, options.shape)};
   AddEdges(graph, placement, plan);
   RETURN_IF_ERROR(CheckEdgeLimit(plan));
-  plan.programs = OrderCompute(plan);
+  plan.programs = OrderCompute(plan, options.refine);
   plan.programs = Lower(plan);
   RETURN_IF_ERROR(Verify(plan));
   return plan;

@@ -17,6 +17,8 @@ struct PlanOptions {
   bool forward_only = false;
   // The stage of each node; automatic if empty.
   std::vector<int> placement;
+  // False takes the best regular `zbv` order without searching further: quick, and a little worse.
+  bool refine = true;
 };
 
 // A plan is refused if its edges x microbatches x slices exceed this.

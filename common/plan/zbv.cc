@@ -55,8 +55,9 @@ class Search {
   explicit Search(const Plan& plan)
       : shape_(plan.shape), steps_per_rank_(4 * shape_.units_per_stage()), timer_(plan) {}
 
-  std::vector<Program> Run() {
+  std::vector<Program> Run(bool refine) {
     for (int pace = kPeriod / 2; pace >= kPeriod / 4 && HasBubble(); --pace) TryRegular(pace);
+    if (!refine) return timer_.Programs(best_);
     const int steps = shape_.pp * steps_per_rank_;
     ZbvDraft changed;
     for (int tries = 0, fruitless = 0; tries < kMaxTimedSteps / steps && HasBubble() &&
@@ -160,6 +161,8 @@ class Search {
 
 }  // namespace
 
-std::vector<Program> SearchZbvOrder(const Plan& plan) { return Search(plan).Run(); }
+std::vector<Program> SearchZbvOrder(const Plan& plan, bool refine) {
+  return Search(plan).Run(refine);
+}
 
 }  // namespace lockstep

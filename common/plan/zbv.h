@@ -10,6 +10,6 @@ namespace lockstep {
 
 // One program of compute actions for each rank, ordered for the plan's costs and its stages'
 // shares. No rank holds more activations than the first rank of 1F1B does.
-std::vector<Program> SearchZbvOrder(const Plan& plan);
+std::vector<Program> SearchZbvOrder(const Plan& plan, bool refine);
 
 }  // namespace lockstep
