@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <filesystem>
 #include <system_error>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -53,6 +54,8 @@ class LocalOutputFile final : public OutputFile {
       return 0;
     }
     const size_t size = bytes.size() - bytes.size() % kDirectWriteAlignment;
+    // A write that has to allocate blocks and extend the file is slower. This is only a hint.
+    std::ignore = fallocate(fd_.get(), 0, offset, static_cast<off_t>(size));
     const ssize_t written = pwrite(fd_.get(), bytes.data(), size, offset);
     fcntl(fd_.get(), F_SETFL, 0);
     return written;
