@@ -1,8 +1,9 @@
-// All that differs between the CPU/Gloo worker and the CUDA/NCCL one.
+// All that differs between the CPU worker and the CUDA/NCCL one.
 #pragma once
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -21,11 +22,23 @@ namespace lockstep {
 // How long an operation waits for its peers.
 inline constexpr std::chrono::minutes kCommunicationTimeout{10};
 
+struct DeviceInfo {
+  std::string name;          // The maker's, such as "NVIDIA H100 80GB HBM3".
+  int count = 1;             // Devices of its type that this process sees.
+  int64_t memory_bytes = 0;  // Of this one, in all.
+  std::string transport;     // Of the latest group: `nccl`, `gloo` or `shared-memory`.
+  std::map<std::string, std::string> versions;  // Of the libraries and the driver behind it.
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
 
   virtual c10::Device device() const = 0;
+  virtual DeviceInfo Describe() const { return {.name = device().str()}; }
+  // The most FLOP/s that the device could reach in dense matrix products, or 0 if that is unknown.
+  // On a CPU, with as many cores as libtorch has threads.
+  virtual double PeakFlops(at::ScalarType /*dtype*/) const { return 0; }
 
   // Connects `size` ranks that share `store`.
   virtual std::unique_ptr<Communicator> Connect(const c10::intrusive_ptr<c10d::Store>& store,
@@ -42,8 +55,14 @@ class Backend {
   virtual void ReleaseMemory() = 0;
 };
 
-// Gloo, listening on `address`.
-std::unique_ptr<Backend> NewCpuBackend(std::string address);
+enum class CpuTransport {
+  kAuto,  // Shared memory for a group whose ranks have one host and one address; otherwise Gloo.
+  kGloo,
+};
+
+// Gloo listens on `address`.
+std::unique_ptr<Backend> NewCpuBackend(std::string address,
+                                       CpuTransport transport = CpuTransport::kAuto);
 
 // `device` is `auto`, `cpu` or `cuda:N`. A program links one of two definitions: that of
 // :cpu_only refuses CUDA, and that of :backend_cuda takes `auto` to mean a GPU if there is one.

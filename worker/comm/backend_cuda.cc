@@ -9,8 +9,10 @@
 #include "c10/cuda/CUDACachingAllocator.h"
 #include "c10/cuda/CUDAFunctions.h"
 #include "torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"
+#include "torch/version.h"
 #include "worker/comm/backend.h"
 #include "worker/comm/process_group.h"
+#include "worker/device/peak.h"
 
 namespace lockstep {
 namespace {
@@ -42,9 +44,30 @@ class CudaBackend final : public Backend {
     ConfigureNccl();
     at::globalContext().lazyInitDevice(c10::kCUDA);
     c10::cuda::set_device(index_);
+    name_ = Describe().name;
   }
 
   c10::Device device() const override { return {c10::kCUDA, index_}; }
+
+  DeviceInfo Describe() const override {
+    cudaDeviceProp properties = {};
+    int driver = 0;
+    int runtime = 0;
+    C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, index_));
+    C10_CUDA_CHECK(cudaDriverGetVersion(&driver));
+    C10_CUDA_CHECK(cudaRuntimeGetVersion(&runtime));
+    const auto dotted = [](int code) { return absl::StrCat(code / 1000, ".", code % 1000 / 10); };
+    return {.name = properties.name,
+            .count = c10::cuda::device_count(),
+            .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem),
+            .transport = "nccl",
+            .versions = {{"libtorch", TORCH_VERSION},
+                         {"cuda", dotted(runtime)},
+                         {"cuda_driver", dotted(driver)},
+                         {"nccl", absl::StrCat(NCCL_MAJOR, ".", NCCL_MINOR, ".", NCCL_PATCH)}}};
+  }
+
+  double PeakFlops(at::ScalarType dtype) const override { return GpuPeakFlops(name_, dtype); }
 
   std::unique_ptr<Communicator> Connect(const c10::intrusive_ptr<c10d::Store>& store, int rank,
                                         int size) override {
@@ -94,6 +117,7 @@ class CudaBackend final : public Backend {
 
  private:
   c10::DeviceIndex index_;
+  std::string name_;
 };
 
 }  // namespace
