@@ -1,0 +1,46 @@
+// Byte-level byte-pair encoding of single words.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "common/tokenizer/definition.h"
+
+namespace lockstep {
+
+// The bytes of a token, which tokenizer.json spells with a printable character for each. None if
+// it has any other character.
+std::optional<std::string> BytesOfToken(std::string_view token);
+
+class Bpe {
+ public:
+  // A word takes about 24 bytes of memory for each of its own while it is encoded.
+  static constexpr size_t kMaxWordBytes = size_t{64} << 20;
+
+  explicit Bpe(const TokenizerDefinition& definition);
+
+  void Append(std::string_view word, std::vector<TokenId>& ids) const;
+
+ private:
+  class Word;
+
+  void AppendByMerging(std::string_view word, std::vector<TokenId>& ids) const;
+  // The merge's place in the file, or -1.
+  int RankOf(TokenId left, TokenId right) const;
+
+  std::array<TokenId, 256> byte_ids_;  // -1 for a byte without a token.
+  std::optional<TokenId> unknown_;
+  bool fuse_unknown_;
+  absl::flat_hash_map<uint64_t, int> ranks_;
+  std::vector<TokenId> results_;  // By rank.
+  // The words that come out as one token, as most do. It serves as a cache that no thread writes.
+  Vocabulary whole_words_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,393 @@
+#include "common/tokenizer/definition.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
+#include "common/base/log.h"
+#include "nlohmann/json.hpp"
+
+namespace lockstep {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr int kMaxNesting = 16;
+constexpr size_t kMaxSplitSteps = 8;
+
+// Never leaves this file: it spares every access a check of its own.
+class Refusal : public std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+std::string Quoted(std::string_view text) { return "\"" + Printable(text, 200) + "\""; }
+
+// A value that knows where it is. A missing one is null. It must not outlive its parent.
+class Node {
+ public:
+  explicit Node(const Json& json) : json_(&json) {}
+
+  bool is_null() const { return json_ == nullptr || json_->is_null(); }
+  bool is_text() const { return !is_null() && json_->is_string(); }
+
+  Node operator[](std::string_view key) const {
+    const auto found = Object().find(key);
+    return {found == json_->end() ? nullptr : &*found, this, key, 0};
+  }
+  Node operator[](size_t index) const {
+    if (index >= size()) Fail("is too short");
+    return {&(*json_)[index], this, std::nullopt, index};
+  }
+  size_t size() const {
+    Expect(!is_null() && json_->is_array(), "a list");
+    return json_->size();
+  }
+  const Json& Object() const {
+    Expect(!is_null() && json_->is_object(), "an object");
+    return *json_;
+  }
+  const std::string& Text() const {
+    Expect(is_text(), "a string");
+    return json_->get_ref<const std::string&>();
+  }
+  std::string TextOr(std::string_view absent) const {
+    return is_null() ? std::string(absent) : Text();
+  }
+  bool FlagOr(bool absent) const {
+    if (is_null()) return absent;
+    Expect(json_->is_boolean(), "true or false");
+    return json_->get<bool>();
+  }
+  int Number() const {
+    if (is_null() || !json_->is_number_unsigned() || json_->get<uint64_t>() > kMaxTokenId) {
+      Expect(false, absl::StrCat("a whole number from 0 to ", kMaxTokenId));
+    }
+    return json_->get<int>();
+  }
+  bool IsZero() const { return !is_null() && json_->is_number() && json_->get<double>() == 0; }
+  std::string Type() const { return (*this)["type"].Text(); }
+
+  [[noreturn]] void Fail(std::string_view problem) const {
+    throw Refusal(absl::StrCat(parent_ == nullptr ? "the file" : Path(), " ", problem));
+  }
+  [[noreturn]] void Refuse(std::string_view what, std::string_view choices) const {
+    Fail(absl::StrCat("is ", what, ", which is not implemented; Lockstep has ", choices));
+  }
+
+ private:
+  Node(const Json* json, const Node* parent, std::optional<std::string_view> key, size_t index)
+      : json_(json), parent_(parent), key_(key), index_(index) {}
+
+  void Expect(bool condition, std::string_view kind) const {
+    if (!condition) Fail(json_ == nullptr ? "is missing" : absl::StrCat("must be ", kind));
+  }
+
+  std::string Path() const {
+    if (parent_ == nullptr) return "";
+    const std::string above = parent_->Path();
+    if (!key_) return absl::StrCat(above, "[", index_, "]");
+    return absl::StrCat(above, above.empty() ? "" : ".", Printable(*key_, 200));
+  }
+
+  const Json* json_;
+  const Node* parent_ = nullptr;
+  std::optional<std::string_view> key_;
+  size_t index_ = 0;
+};
+
+class DefinitionReader {
+ public:
+  TokenizerDefinition Read(const Node& root) && {
+    ReadModel(root["model"]);
+    ReadAddedTokens(root["added_tokens"]);
+    ForEachStep(root["normalizer"], "normalizers", &DefinitionReader::ReadNormalizer);
+    ForEachStep(root["pre_tokenizer"], "pretokenizers", &DefinitionReader::ReadPreTokenizer);
+    if (!has_last_split_) {
+      root["pre_tokenizer"].Fail(
+          is_bpe() ? "has no ByteLevel step; only byte-level BPE is implemented"
+                   : "is not BertPreTokenizer, which alone is implemented for WordPiece");
+    }
+    ForEachStep(root["post_processor"], "processors", &DefinitionReader::ReadPostProcessor);
+    ForEachStep(root["decoder"], "decoders", &DefinitionReader::ReadDecoder);
+    return std::move(result_);
+  }
+
+ private:
+  bool is_bpe() const { return result_.model == TokenModel::kByteLevelBpe; }
+
+  // A part may be null, one step, or a Sequence that has its steps under `list`.
+  void ForEachStep(const Node& node, std::string_view list,
+                   void (DefinitionReader::*read)(const Node&)) {
+    if (node.is_null()) return;
+    if (node.Type() != "Sequence") return (this->*read)(node);
+    const Node steps = node[list];
+    for (size_t i = 0; i < steps.size(); ++i) ForEachStep(steps[i], list, read);
+  }
+
+  TokenId IdOf(const Node& node, std::string_view token) const {
+    const auto found = result_.vocabulary.find(token);
+    if (found == result_.vocabulary.end()) {
+      node.Fail(absl::StrCat("needs the token ", Quoted(token), ", which model.vocab lacks"));
+    }
+    return found->second;
+  }
+
+  void ReadModel(const Node& model) {
+    // Early files, GPT-2's and BERT's among them, name no type.
+    const std::string type =
+        model["type"].TextOr(!model["merges"].is_null()                     ? "BPE"
+                             : !model["max_input_chars_per_word"].is_null() ? "WordPiece"
+                             : !model["unk_id"].is_null()                   ? "Unigram"
+                                                                            : "WordLevel");
+    if (type != "BPE" && type != "WordPiece") {
+      model.Refuse(Quoted(type), "byte-level BPE and WordPiece");
+    }
+    ReadVocabulary(model["vocab"]);
+    if (type == "BPE") return ReadBpe(model);
+    result_.model = TokenModel::kWordPiece;
+    result_.unknown = IdOf(model["unk_token"], model["unk_token"].Text());
+    result_.subword_prefix = model["continuing_subword_prefix"].Text();
+    result_.max_word_characters = model["max_input_chars_per_word"].Number();
+  }
+
+  void ReadVocabulary(const Node& vocabulary) {
+    const Json& entries = vocabulary.Object();
+    if (entries.empty()) vocabulary.Fail("is empty");
+    result_.vocabulary.reserve(entries.size());
+    for (auto entry = entries.begin(); entry != entries.end(); ++entry) {
+      const Node node = vocabulary[entry.key()];
+      const TokenId id = node.Number();
+      if (entry.key().size() > kMaxTokenBytes) {
+        node.Fail(absl::StrCat("is over ", kMaxTokenBytes, " bytes long"));
+      }
+      if (!ids_.insert(id).second) node.Fail(absl::StrCat("has the id ", id, " of another token"));
+      result_.vocabulary.emplace(entry.key(), id);
+    }
+  }
+
+  void ReadBpe(const Node& model) {
+    const char* const choices = "byte-level BPE without it";
+    if (model["byte_fallback"].FlagOr(false)) {
+      model["byte_fallback"].Refuse("true (a SentencePiece tokenizer)", choices);
+    }
+    if (!model["dropout"].is_null() && !model["dropout"].IsZero()) {
+      model["dropout"].Refuse("set", choices);
+    }
+    for (const std::string_view key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
+      if (!model[key].TextOr("").empty()) model[key].Refuse(Quoted(model[key].Text()), choices);
+    }
+    result_.ignore_merges = model["ignore_merges"].FlagOr(false);
+    result_.fuse_unknown = model["fuse_unk"].FlagOr(false);
+    // Some files name an unknown token that they do not have, and never need.
+    if (const Node unknown = model["unk_token"]; !unknown.is_null()) {
+      const auto found = result_.vocabulary.find(unknown.Text());
+      if (found != result_.vocabulary.end()) result_.unknown = found->second;
+    }
+    const Node merges = model["merges"];
+    for (size_t i = 0; i < merges.size(); ++i) ReadMerge(merges[i]);
+  }
+
+  void ReadMerge(const Node& merge) {
+    std::string_view left;
+    std::string_view right;
+    if (merge.is_text()) {
+      const std::string_view text = merge.Text();
+      if (text.starts_with("#version")) return;
+      if (std::ranges::count(text, ' ') != 1) merge.Fail("must be two tokens with a space between");
+      left = text.substr(0, text.find(' '));
+      right = text.substr(left.size() + 1);
+    } else {
+      if (merge.size() != 2) merge.Fail("must be two tokens");
+      left = merge[0].Text();
+      right = merge[1].Text();
+    }
+    result_.merges.push_back(
+        {IdOf(merge, left), IdOf(merge, right), IdOf(merge, absl::StrCat(left, right))});
+  }
+
+  // The library numbers added tokens itself, whatever ids the file gives them.
+  void ReadAddedTokens(const Node& tokens) {
+    if (tokens.is_null()) return;
+    auto next_id = static_cast<TokenId>(result_.vocabulary.size());
+    absl::flat_hash_set<std::string> seen;
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      const Node node = tokens[i];
+      AddedToken token = {.content = node["content"].Text(),
+                          .special = node["special"].FlagOr(false),
+                          .lstrip = node["lstrip"].FlagOr(false),
+                          .rstrip = node["rstrip"].FlagOr(false),
+                          .single_word = node["single_word"].FlagOr(false)};
+      token.normalized = node["normalized"].FlagOr(!token.special);
+      if (token.content.empty()) continue;
+      if (token.content.size() > kMaxTokenBytes) {
+        node.Fail(absl::StrCat("is over ", kMaxTokenBytes, " bytes long"));
+      }
+      if (!seen.insert(token.content).second) node.Fail("repeats " + Quoted(token.content));
+      const auto known = result_.vocabulary.find(token.content);
+      token.id = known != result_.vocabulary.end() ? known->second : next_id++;
+      if (known == result_.vocabulary.end() && !ids_.insert(token.id).second) {
+        node.Fail(absl::StrCat("would get the id ", token.id, ", which model.vocab uses"));
+      }
+      result_.added_tokens.push_back(std::move(token));
+    }
+  }
+
+  void ReadNormalizer(const Node& step) {
+    Normalization& normalization = result_.normalization;
+    const std::string type = step.Type();
+    if (type != (is_bpe() ? "NFC" : "BertNormalizer") || normalization != Normalization()) {
+      step.Refuse(Quoted(type), "one NFC for BPE, and one BertNormalizer for WordPiece");
+    }
+    normalization.nfc = is_bpe();
+    if (is_bpe()) return;
+    normalization.clean_text = step["clean_text"].FlagOr(true);
+    normalization.pad_ideographs = step["handle_chinese_chars"].FlagOr(true);
+    normalization.lowercase = step["lowercase"].FlagOr(true);
+    normalization.strip_accents = step["strip_accents"].FlagOr(normalization.lowercase);
+  }
+
+  void ReadPreTokenizer(const Node& step) {
+    std::vector<SplitStep>& steps = result_.split_steps;
+    const std::string type = step.Type();
+    if (steps.size() >= kMaxSplitSteps) step.Fail("is one step too many");
+    const char* const choices =
+        "Digits and Split before one ByteLevel for BPE, and BertPreTokenizer for WordPiece";
+    if (has_last_split_) step.Refuse(Quoted(type), choices);
+    if (!is_bpe() && type == "BertPreTokenizer") {
+      steps.push_back(SplitStep::kBert);
+      has_last_split_ = true;
+    } else if (is_bpe() && type == "ByteLevel") {
+      if (step["add_prefix_space"].FlagOr(true)) steps.push_back(SplitStep::kPrefixSpace);
+      if (step["use_regex"].FlagOr(true)) steps.push_back(SplitStep::kGpt2Pattern);
+      has_last_split_ = true;
+    } else if (is_bpe() && type == "Digits") {
+      steps.push_back(step["individual_digits"].FlagOr(false) ? SplitStep::kEachDigit
+                                                              : SplitStep::kDigitRuns);
+    } else if (is_bpe() && type == "Split") {
+      steps.push_back(ReadSplit(step));
+    } else {
+      step.Refuse(Quoted(type), choices);
+    }
+  }
+
+  // Only for known patterns is it certain that PCRE2 reads them as the library's engine does, that
+  // they take linear time, and where a text can be cut.
+  static SplitStep ReadSplit(const Node& step) {
+    // The patterns match all of a text, so these two mean the same.
+    const std::string behavior = step["behavior"].Text();
+    if (behavior != "Isolated" && !(behavior == "Removed" && step["invert"].FlagOr(false))) {
+      step["behavior"].Refuse(Quoted(behavior), "Isolated");
+    }
+    const Node pattern = step["pattern"];
+    const std::string regex = pattern["Regex"].TextOr("");
+    for (const SplitStep known :
+         {SplitStep::kGpt2Pattern, SplitStep::kLlama3Pattern, SplitStep::kQwen2Pattern}) {
+      if (regex == PatternOf(known)) return known;
+    }
+    pattern.Refuse(Quoted(pattern["String"].TextOr(regex)),
+                   "the regular expressions of GPT-2, Llama 3 and Qwen2");
+  }
+
+  TokenId KnownId(const Node& node) const {
+    if (!ids_.contains(node.Number())) node.Fail("is no token's id");
+    return node.Number();
+  }
+
+  void ReadPostProcessor(const Node& step) {
+    const std::string type = step.Type();
+    if (type == "ByteLevel") return;  // It only moves offsets.
+    if (!result_.prefix.empty() || !result_.suffix.empty()) {
+      step.Refuse(Quoted(type), "only one step that adds tokens");
+    }
+    if (type == "TemplateProcessing") return ReadTemplate(step["single"], step["special_tokens"]);
+    if (type != "BertProcessing" && type != "RobertaProcessing") {
+      step.Refuse(Quoted(type),
+                  "ByteLevel, TemplateProcessing, BertProcessing and RobertaProcessing");
+    }
+    result_.prefix = {KnownId(step["cls"][1])};
+    result_.suffix = {KnownId(step["sep"][1])};
+  }
+
+  void ReadTemplate(const Node& pieces, const Node& special_tokens) {
+    int texts = 0;
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      const Node piece = pieces[i];
+      if (!piece["Sequence"].is_null()) {
+        ++texts;
+        continue;
+      }
+      const Node token = special_tokens[piece["SpecialToken"]["id"].Text()];
+      const Node ids = token["ids"];
+      std::vector<TokenId>& side = texts == 0 ? result_.prefix : result_.suffix;
+      if (side.size() + ids.size() > 1024) pieces.Fail("adds over 1024 tokens on one side");
+      for (size_t j = 0; j < ids.size(); ++j) side.push_back(KnownId(ids[j]));
+    }
+    if (texts != 1) pieces.Fail("must hold the text exactly once");
+  }
+
+  void ReadDecoder(const Node& step) {
+    const std::string type = step.Type();
+    if ((type != "ByteLevel" && type != "WordPiece") || result_.decoder != TokenDecoder::kSpaces) {
+      step.Refuse(Quoted(type), "one ByteLevel or one WordPiece");
+    }
+    result_.decoder = type == "ByteLevel" ? TokenDecoder::kByteLevel : TokenDecoder::kWordPiece;
+    result_.decoder_prefix = step["prefix"].TextOr("##");
+    result_.decoder_cleanup = step["cleanup"].FlagOr(true);
+  }
+
+  TokenizerDefinition result_;
+  absl::flat_hash_set<TokenId> ids_;
+  bool has_last_split_ = false;
+};
+
+// Before parsing, because 100 MB of brackets would take gigabytes.
+void CheckNesting(std::string_view json) {
+  int depth = 0;
+  bool quoted = false;
+  for (size_t i = 0; i < json.size(); ++i) {
+    const char c = json[i];
+    if (c == '"') quoted = !quoted;
+    if (quoted) {
+      i += c == '\\' ? 1 : 0;
+    } else if (c == ']' || c == '}') {
+      --depth;
+    } else if ((c == '[' || c == '{') && ++depth > kMaxNesting) {
+      throw Refusal(absl::StrCat("the file is nested over ", kMaxNesting, " deep"));
+    }
+  }
+}
+
+}  // namespace
+
+std::string_view PatternOf(SplitStep step) {
+  switch (step) {
+    case SplitStep::kGpt2Pattern:
+      return R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+    case SplitStep::kLlama3Pattern:
+      return R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|)"
+             R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+    case SplitStep::kQwen2Pattern:
+      return R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|)"
+             R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+    default:
+      return "";
+  }
+}
+
+absl::StatusOr<TokenizerDefinition> ParseTokenizerDefinition(std::string_view json) {
+  try {
+    CheckNesting(json);
+    const Json root = Json::parse(json);
+    return DefinitionReader().Read(Node(root));
+  } catch (const Refusal& refusal) {
+    return absl::InvalidArgumentError(refusal.what());
+  } catch (const Json::exception& error) {
+    std::string_view problem = error.what();
+    problem.remove_prefix(problem.find("] ") + 2);  // The library's code for the error.
+    return absl::InvalidArgumentError("the file is not JSON: " + Printable(problem, 200));
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,97 @@
+// What a tokenizer.json says, once it is known to be whole and of a kind that is implemented.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "common/tokenizer/tokenizer.h"
+
+namespace lockstep {
+
+inline constexpr int64_t kMaxTokenizerFileBytes = int64_t{128} << 20;
+inline constexpr TokenId kMaxTokenId = (1 << 24) - 1;
+inline constexpr size_t kMaxTokenBytes = 4096;
+
+using Vocabulary = absl::flat_hash_map<std::string, TokenId>;
+
+struct AddedToken {
+  std::string content;
+  TokenId id = 0;
+  bool special = false;
+  // It is looked for after the normalizer, not before.
+  bool normalized = false;
+  // It takes the white space on that side with it.
+  bool lstrip = false;
+  bool rstrip = false;
+  // It does not count within a word.
+  bool single_word = false;
+};
+
+// Either NFC, or some of BERT's steps, or nothing.
+struct Normalization {
+  bool nfc = false;
+  bool clean_text = false;
+  bool pad_ideographs = false;
+  bool strip_accents = false;
+  bool lowercase = false;
+
+  bool operator==(const Normalization&) const = default;
+};
+
+// A step of the pre-tokenizer, which divides each piece that the step before it made.
+enum class SplitStep : uint8_t {
+  kEachDigit,
+  kDigitRuns,
+  kPrefixSpace,  // Divides nothing, but gives a piece a leading space if it has none.
+  kGpt2Pattern,
+  kLlama3Pattern,
+  kQwen2Pattern,
+  kBert,
+};
+
+// The regular expression of a step, as tokenizer.json spells it. Empty if it has none.
+std::string_view PatternOf(SplitStep step);
+
+struct Merge {
+  TokenId left;
+  TokenId right;
+  TokenId result;
+};
+
+enum class TokenModel : uint8_t { kByteLevelBpe, kWordPiece };
+enum class TokenDecoder : uint8_t { kSpaces, kByteLevel, kWordPiece };
+
+struct TokenizerDefinition {
+  std::vector<AddedToken> added_tokens;
+  Normalization normalization;
+  std::vector<SplitStep> split_steps;
+
+  TokenModel model = TokenModel::kByteLevelBpe;
+  Vocabulary vocabulary;
+  std::optional<TokenId> unknown;
+  // BPE. The earliest merge is the first to be made.
+  std::vector<Merge> merges;
+  bool ignore_merges = false;
+  bool fuse_unknown = false;
+  // WordPiece.
+  std::string subword_prefix;
+  size_t max_word_characters = 0;
+
+  std::vector<TokenId> prefix;
+  std::vector<TokenId> suffix;
+
+  TokenDecoder decoder = TokenDecoder::kSpaces;
+  std::string decoder_prefix;
+  bool decoder_cleanup = false;
+};
+
+// Errors are InvalidArgument and name the part. They leave it to the caller to name the file.
+absl::StatusOr<TokenizerDefinition> ParseTokenizerDefinition(std::string_view json);
+
+}  // namespace lockstep

@@ -1,0 +1,15 @@
+// The normalizers of tokenizer.json: Unicode's NFC, and BERT's.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "common/tokenizer/definition.h"
+
+namespace lockstep {
+
+// `text` is UTF-8. The result is `text` itself, or lies in `buffer`.
+std::string_view Normalize(const Normalization& normalization, std::string_view text,
+                           std::string& buffer);
+
+}  // namespace lockstep

@@ -1,0 +1,259 @@
+#include "common/tokenizer/tokenizer.h"
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <system_error>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "common/base/hash.h"
+#include "common/base/status_macros.h"
+#include "common/checkpoint/file_system.h"
+#include "common/tokenizer/added_tokens.h"
+#include "common/tokenizer/bpe.h"
+#include "common/tokenizer/cuts.h"
+#include "common/tokenizer/definition.h"
+#include "common/tokenizer/normalizer.h"
+#include "common/tokenizer/roles.h"
+#include "common/tokenizer/splitter.h"
+#include "common/tokenizer/unicode.h"
+#include "common/tokenizer/word_piece.h"
+
+namespace lockstep {
+namespace {
+
+// What WordPiece's `cleanup` replaces within each token, in this order.
+constexpr std::array<std::pair<std::string_view, std::string_view>, 11> kCleanups = {
+    {{" .", "."},
+     {" ?", "?"},
+     {" !", "!"},
+     {" ,", ","},
+     {" ' ", "'"},
+     {" n't", "n't"},
+     {" 'm", "'m"},
+     {" do not", " don't"},
+     {" 's", "'s"},
+     {" 've", "'ve"},
+     {" 're", "'re"}}};
+
+std::string Fingerprint(std::string_view text) {
+  return absl::StrCat(absl::Hex(Hash(0, text), absl::kZeroPad16));
+}
+
+// From text to ids: added tokens, the normalizer, added tokens again, words, and the model.
+class Encoder {
+ public:
+  // `added_tokens` are the definition's, with their contents normalized where that applies.
+  Encoder(const TokenizerDefinition& definition, std::span<const AddedToken> added_tokens)
+      : normalization_(definition.normalization), splitter_(definition.split_steps) {
+    for (const AddedToken& token : added_tokens) {
+      (token.normalized ? normalized_tokens_ : raw_tokens_).Add(token);
+    }
+    if (definition.model == TokenModel::kWordPiece) {
+      word_piece_.emplace(definition);
+    } else {
+      bpe_.emplace(definition);
+    }
+  }
+
+  absl::Status Append(std::string_view text, std::vector<TokenId>& ids) const {
+    absl::Status status;
+    std::string buffer;
+    const auto take_token = [&](TokenId id) { ids.push_back(id); };
+    const auto take_word = [&](std::string_view word) {
+      if (word_piece_) return word_piece_->Append(word, ids);
+      if (word.size() <= Bpe::kMaxWordBytes) return bpe_->Append(word, ids);
+      status.Update(absl::InvalidArgumentError(absl::StrCat(
+          "a single word has ", word.size(), " bytes; the limit is ", Bpe::kMaxWordBytes)));
+    };
+    const auto take_normalized = [&](std::string_view piece) {
+      if (splitter_.Split(piece, take_word)) return;
+      status.Update(absl::ResourceExhaustedError("out of memory while splitting text into words"));
+    };
+    const auto take_raw = [&](std::string_view piece) {
+      normalized_tokens_.Divide(Normalize(normalization_, piece, buffer), take_normalized,
+                                take_token);
+    };
+    raw_tokens_.Divide(text, take_raw, take_token);
+    return status;
+  }
+
+ private:
+  AddedTokenFinder raw_tokens_;
+  Normalization normalization_;
+  AddedTokenFinder normalized_tokens_;
+  Splitter splitter_;
+  std::optional<Bpe> bpe_;
+  std::optional<WordPiece> word_piece_;
+};
+
+// What a token adds to the decoded text, which need not be whole characters.
+std::string Spell(const TokenizerDefinition& definition, const std::string& token, bool first) {
+  if (definition.decoder == TokenDecoder::kByteLevel) return BytesOfToken(token).value_or(token);
+  std::string text = first ? token : " " + token;
+  if (definition.decoder == TokenDecoder::kSpaces) return text;
+  if (!first && token.starts_with(definition.decoder_prefix)) {
+    text = token.substr(definition.decoder_prefix.size());
+  }
+  if (definition.decoder_cleanup) {
+    for (const auto& [from, to] : kCleanups) absl::StrReplaceAll({{from, to}}, &text);
+  }
+  return text;
+}
+
+}  // namespace
+
+struct Tokenizer::Parts {
+  std::string fingerprint;
+  int vocab_size = 0;
+  // Its vocabulary has the added tokens too.
+  TokenizerDefinition definition;
+  absl::flat_hash_map<TokenId, std::string> texts;
+  absl::flat_hash_set<TokenId> special;
+  // The library decodes a normalized added token to its normalized form.
+  absl::flat_hash_map<TokenId, std::string> added_spellings;
+  // `bytes` has neither.
+  std::optional<Encoder> encoder;
+  std::optional<CutFinder> cuts;
+};
+
+Tokenizer::Tokenizer(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
+
+absl::StatusOr<Tokenizer> Tokenizer::Load(const std::string& path) {
+  if (path == kBytesTokenizer) return Bytes();
+  std::error_code ignored;
+  std::filesystem::path file = path;
+  if (std::filesystem::is_directory(file, ignored)) file /= "tokenizer.json";
+  const absl::StatusOr<std::string> json = ReadWholeFile(file, kMaxTokenizerFileBytes);
+  if (absl::IsDataLoss(json.status())) return absl::InvalidArgumentError(json.status().message());
+  RETURN_IF_ERROR(json.status());
+  ASSIGN_OR_RETURN(Tokenizer tokenizer, Parse(*json, file.string()));
+  ASSIGN_OR_RETURN(const TokenRoles roles,
+                   ReadRoles(tokenizer, file.has_parent_path() ? file.parent_path() : "."));
+  tokenizer.end_token_ = roles.end;
+  tokenizer.mask_token_ = roles.mask;
+  return tokenizer;
+}
+
+absl::StatusOr<Tokenizer> Tokenizer::Parse(std::string_view json, std::string_view name) {
+  absl::StatusOr<TokenizerDefinition> parsed = ParseTokenizerDefinition(json);
+  if (!parsed.ok()) {
+    return absl::InvalidArgumentError(absl::StrCat(name, ": ", parsed.status().message()));
+  }
+  const auto parts = std::make_shared<Parts>();
+  parts->fingerprint = Fingerprint(json);
+  TokenizerDefinition& definition = parts->definition = *std::move(parsed);
+
+  std::vector<AddedToken> sought = definition.added_tokens;
+  for (AddedToken& token : sought) {
+    std::string buffer;
+    if (token.normalized)
+      token.content = Normalize(definition.normalization, token.content, buffer);
+    parts->added_spellings[token.id] = token.content;
+    if (token.special) parts->special.insert(token.id);
+  }
+  parts->encoder.emplace(definition, sought);
+  parts->cuts.emplace(definition.normalization, definition.split_steps, sought);
+
+  for (const AddedToken& token : definition.added_tokens) {
+    definition.vocabulary[token.content] = token.id;
+  }
+  for (const auto& [text, id] : definition.vocabulary) {
+    parts->texts[id] = text;
+    parts->vocab_size = std::max(parts->vocab_size, id + 1);
+  }
+  Tokenizer tokenizer(parts);
+  const TokenRoles roles = UsualRoles(tokenizer);
+  tokenizer.end_token_ = roles.end;
+  tokenizer.mask_token_ = roles.mask;
+  return tokenizer;
+}
+
+Tokenizer Tokenizer::Bytes() {
+  const auto parts = std::make_shared<Parts>();
+  parts->fingerprint = Fingerprint(kBytesTokenizer);
+  parts->vocab_size = 256;
+  for (TokenId id = 0; id < parts->vocab_size; ++id) {
+    const std::string& text = parts->texts[id] = std::string(1, static_cast<char>(id));
+    parts->definition.vocabulary[text] = id;
+  }
+  return Tokenizer(parts);
+}
+
+bool Tokenizer::is_bytes() const { return !parts_->encoder; }
+int Tokenizer::vocab_size() const { return parts_->vocab_size; }
+const std::string& Tokenizer::fingerprint() const { return parts_->fingerprint; }
+bool Tokenizer::IsSpecial(TokenId id) const { return parts_->special.contains(id); }
+std::span<const TokenId> Tokenizer::prefix() const { return parts_->definition.prefix; }
+std::span<const TokenId> Tokenizer::suffix() const { return parts_->definition.suffix; }
+
+std::optional<TokenId> Tokenizer::FindToken(std::string_view text) const {
+  const Vocabulary& vocabulary = parts_->definition.vocabulary;
+  const auto found = vocabulary.find(text);
+  return found == vocabulary.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::optional<std::string> Tokenizer::TokenText(TokenId id) const {
+  const auto found = parts_->texts.find(id);
+  return found == parts_->texts.end() ? std::nullopt : std::optional(found->second);
+}
+
+absl::Status Tokenizer::Append(std::string_view text, std::vector<TokenId>& ids,
+                               int64_t offset) const {
+  if (is_bytes()) {
+    const auto* bytes = reinterpret_cast<const unsigned char*>(text.data());
+    ids.insert(ids.end(), bytes, bytes + text.size());
+    return absl::OkStatus();
+  }
+  if (const size_t valid = ValidUtf8Length(text); valid < text.size()) {
+    return absl::InvalidArgumentError(absl::StrCat("invalid UTF-8 at byte ", offset + valid));
+  }
+  return parts_->encoder->Append(text, ids);
+}
+
+absl::StatusOr<std::vector<TokenId>> Tokenizer::Encode(std::string_view text,
+                                                       bool add_special_tokens) const {
+  std::vector<TokenId> ids;
+  if (add_special_tokens) ids = parts_->definition.prefix;
+  RETURN_IF_ERROR(Append(text, ids));
+  if (add_special_tokens) ids.insert(ids.end(), suffix().begin(), suffix().end());
+  return ids;
+}
+
+size_t Tokenizer::LastCut(std::string_view start) const {
+  return is_bytes() ? start.size() : parts_->cuts->LastCut(start);
+}
+
+std::string Tokenizer::Decode(std::span<const TokenId> ids, bool skip_special_tokens) const {
+  StreamDecoder decoder(*this, skip_special_tokens);
+  std::string text;
+  for (const TokenId id : ids) text += decoder.Add(id);
+  return text += decoder.Finish();
+}
+
+StreamDecoder::StreamDecoder(Tokenizer tokenizer, bool skip_special_tokens)
+    : tokenizer_(std::move(tokenizer)), skip_special_tokens_(skip_special_tokens) {}
+
+std::string StreamDecoder::Add(TokenId id) {
+  const Tokenizer::Parts& parts = *tokenizer_.parts_;
+  const auto& texts = parts.added_spellings.contains(id) ? parts.added_spellings : parts.texts;
+  const auto token = texts.find(id);
+  if (token == texts.end() || (skip_special_tokens_ && tokenizer_.IsSpecial(id))) return "";
+  pending_ +=
+      tokenizer_.is_bytes() ? token->second : Spell(parts.definition, token->second, first_);
+  first_ = false;
+  std::string text;
+  MoveAsUtf8(pending_, /*more=*/true, text);
+  return text;
+}
+
+std::string StreamDecoder::Finish() {
+  std::string text;
+  MoveAsUtf8(pending_, /*more=*/false, text);
+  return text;
+}
+
+}  // namespace lockstep
