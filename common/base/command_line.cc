@@ -7,6 +7,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/log.h"
+#include "common/base/version.h"
 
 namespace lockstep {
 namespace {
@@ -80,6 +81,7 @@ CommandLine::CommandLine(const std::string& program, const std::string& summary,
                          const std::string& examples)
     : app_(std::make_unique<CLI::App>(summary, program)) {
   app_->footer(examples);
+  app_->set_version_flag("--version", program + " " + std::string(kVersion), "Print the version");
   app_->get_formatter()->enable_footer_formatting(false);
 }
 
