@@ -136,6 +136,10 @@ constexpr auto kRules = std::to_array<NumberRule>({
 
     {"TraceSpec", "first_step", 1, 1, kMaxSteps},
     {"TraceSpec", "steps", 3, 1, 1000},
+
+    {"RecoverySpec", "max_restarts", std::nullopt, 0, 1e6},
+    {"RecoverySpec", "step_timeout_seconds", std::nullopt, 0.1, 1e6},
+    {"RecoverySpec", "min_dp", std::nullopt, 1, Mesh::kMaxSize},
 });
 
 const NumberRule* FindRule(const FieldDescriptor& field) {

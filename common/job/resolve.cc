@@ -166,6 +166,15 @@ void CheckCheckpoint(const v1::CheckpointSpec& checkpoint, JobProblems& problems
   }
 }
 
+void CheckRecovery(const v1::JobSpec& job, JobProblems& problems) {
+  const int min_dp = job.recovery().min_dp();
+  // With `auto`, dp is yet to be chosen, and may turn out to need no shrinking.
+  if (job.parallelism().auto_() || !Exceeds(min_dp, job.parallelism().dp())) return;
+  problems.push_back(
+      {"recovery.min_dp", absl::StrFormat("%d is more than parallelism.dp, which is %d", min_dp,
+                                          job.parallelism().dp())});
+}
+
 JobProblems Resolve(v1::JobSpec& job) {
   if (const size_t bytes = job.ByteSizeLong(); bytes > kMaxJobBytes) {
     return {{"", absl::StrFormat("the job has %d bytes; the limit is %d", bytes, kMaxJobBytes)}};
@@ -193,6 +202,7 @@ JobProblems Resolve(v1::JobSpec& job) {
   ResolveDecay(*job.mutable_optimizer(), job.training().steps(), more);
   CheckGroups(job.optimizer(), more);
   CheckCheckpoint(job.checkpoint(), more);
+  CheckRecovery(job, more);
   if (Exceeds(job.trace().first_step(), job.training().steps())) {
     more.push_back({"trace.first_step", "is after the last step, training.steps"});
   }

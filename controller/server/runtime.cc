@@ -11,6 +11,7 @@
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/job/resolve.h"
+#include "controller/server/pages.h"
 
 namespace lockstep {
 namespace {
@@ -25,26 +26,6 @@ constexpr absl::Duration kMinWatchInterval = absl::Milliseconds(20);
 std::string NewJobId() {
   std::random_device random;
   return absl::StrFormat("job-%08x%02x", random(), random() % 256);
-}
-
-v1::Job Summarize(const Job& job) {
-  v1::Job summary = job.record();
-  summary.clear_spec();
-  summary.clear_ranks();
-  summary.clear_checkpoints();
-  summary.clear_events();
-  return summary;
-}
-
-// The job with its metrics after `step`, or by default with the latest.
-v1::Job WithMetrics(const Job& job, std::optional<int> step) {
-  v1::Job result = job.record();
-  const std::deque<v1::StepMetrics>& metrics = job.metrics();
-  if (metrics.empty()) return result;
-  const auto first = step ? std::ranges::upper_bound(metrics, *step, {}, &v1::StepMetrics::step)
-                          : metrics.end() - 1;
-  result.mutable_metrics()->Assign(first, metrics.end());
-  return result;
 }
 
 }  // namespace
@@ -89,6 +70,8 @@ absl::StatusOr<std::string> Runtime::Apply(Event event) {
     if (connections_.contains(id)) connections_[id]->Cancel();
   }
   for (const std::string& id : effects.changed_jobs) {
+    if (const Job* job = controller_.FindJob(id); job != nullptr && observer_)
+      observer_(job->record());
     for (auto [entry, end] = watchers_.equal_range(id); entry != end; ++entry) {
       entry->second->changed = true;
       entry->second->wake.notify_one();
@@ -114,11 +97,12 @@ void Runtime::Detach(ConnectionId connection) {
   Apply(event::Disconnected{connection}).IgnoreError();
 }
 
-absl::StatusOr<v1::Job> Runtime::Describe(const absl::StatusOr<std::string>& id) const {
+absl::StatusOr<v1::Job> Runtime::Describe(const absl::StatusOr<std::string>& id,
+                                          std::optional<int> after_step) const {
   RETURN_IF_ERROR(id.status());
   const Job* job = controller_.FindJob(*id);
   if (job == nullptr) return NoSuchJobError(*id);
-  return WithMetrics(*job, std::nullopt);
+  return WithMetrics(*job, after_step);
 }
 
 absl::StatusOr<v1::Job> Runtime::SubmitJob(const v1::SubmitJobRequest& request) {
@@ -149,35 +133,38 @@ absl::StatusOr<v1::Job> Runtime::Command(event::Command command) {
   return Describe(Apply(std::move(command)));
 }
 
-absl::StatusOr<v1::Job> Runtime::GetJob(const std::string& id) {
+absl::StatusOr<v1::Job> Runtime::GetJob(const std::string& id, std::optional<int> after_step) {
   const std::scoped_lock lock(mutex_);
-  return Describe(id);
+  return Describe(id, after_step);
 }
 
-// A page's token is the id of its first job.
 absl::StatusOr<v1::ListJobsResponse> Runtime::ListJobs(const v1::ListJobsRequest& request) {
-  if (request.page_size() < 0) return absl::InvalidArgumentError("page_size: must not be negative");
-  const int size = request.page_size() == 0 ? kDefaultPageSize : request.page_size();
   const std::scoped_lock lock(mutex_);
-  const std::vector<const Job*> jobs = controller_.Jobs();
-  auto job = jobs.rbegin();
-  if (!request.page_token().empty()) {
-    job = std::find(jobs.rbegin(), jobs.rend(), controller_.FindJob(request.page_token()));
-    if (job == jobs.rend()) return absl::InvalidArgumentError("page_token: unknown or expired");
-  }
-  v1::ListJobsResponse response;
-  for (; job != jobs.rend() && response.jobs_size() < size; ++job) {
-    *response.add_jobs() = Summarize(**job);
-  }
-  if (job != jobs.rend()) response.set_next_page_token((*job)->record().id());
-  return response;
+  return PageOfJobs(controller_, request);
 }
 
-v1::ListWorkersResponse Runtime::ListWorkers() {
+absl::StatusOr<v1::ListWorkersResponse> Runtime::ListWorkers(
+    const v1::ListWorkersRequest& request) {
+  std::unique_lock lock(mutex_);
+  std::vector<v1::Worker> workers = controller_.Workers();
+  lock.unlock();
+  return PageOfWorkers(std::move(workers), request);
+}
+
+absl::StatusOr<v1::ListMetricsResponse> Runtime::ListMetrics(
+    const v1::ListMetricsRequest& request) {
   const std::scoped_lock lock(mutex_);
-  v1::ListWorkersResponse response;
-  for (v1::Worker& worker : controller_.Workers()) *response.add_workers() = std::move(worker);
-  return response;
+  const Job* job = controller_.FindJob(request.id());
+  if (job == nullptr) return NoSuchJobError(request.id());
+  return PageOfMetrics(*job, request);
+}
+
+void Runtime::Observe(std::function<void(const v1::Job&)> observer) {
+  const std::scoped_lock lock(mutex_);
+  observer_ = std::move(observer);
+  for (const Job* job : controller_.Jobs()) {
+    if (observer_ && !job->ended()) observer_(job->record());
+  }
 }
 
 absl::Status Runtime::WatchJob(const v1::WatchJobRequest& request,

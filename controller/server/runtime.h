@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
 
@@ -28,7 +29,6 @@ class WorkerConnection {
 class Runtime {
  public:
   static constexpr size_t kMaxWatchers = 256;
-  static constexpr int kDefaultPageSize = 100;
 
   Runtime(const ControllerOptions& options, bool quiet);
   ~Runtime();
@@ -40,14 +40,20 @@ class Runtime {
 
   absl::StatusOr<v1::Job> SubmitJob(const v1::SubmitJobRequest& request);
   absl::StatusOr<v1::Job> Command(event::Command command);
-  absl::StatusOr<v1::Job> GetJob(const std::string& id);
+  // With the metrics of the steps after `after_step`, or by default of the latest.
+  absl::StatusOr<v1::Job> GetJob(const std::string& id, std::optional<int> after_step = {});
   absl::StatusOr<v1::ListJobsResponse> ListJobs(const v1::ListJobsRequest& request);
-  v1::ListWorkersResponse ListWorkers();
+  absl::StatusOr<v1::ListWorkersResponse> ListWorkers(const v1::ListWorkersRequest& request = {});
+  absl::StatusOr<v1::ListMetricsResponse> ListMetrics(const v1::ListMetricsRequest& request);
   // Calls `send` with the job now and after changes, until the job has ended, `send` gives false or
   // `cancelled` gives true.
   absl::Status WatchJob(const v1::WatchJobRequest& request,
                         const std::function<bool(const v1::Job&)>& send,
                         const std::function<bool()>& cancelled);
+
+  // Calls `observer` with each job that has not ended, and from then on with each that changes. It
+  // must neither block nor call the runtime. Null removes it.
+  void Observe(std::function<void(const v1::Job&)> observer);
 
   // Ignores all further events, so that shutting down does not look like losing every worker.
   void Freeze();
@@ -61,7 +67,8 @@ class Runtime {
   void Post(Event event);
   // These two need `mutex_`.
   absl::StatusOr<std::string> Apply(Event event);
-  absl::StatusOr<v1::Job> Describe(const absl::StatusOr<std::string>& id) const;
+  absl::StatusOr<v1::Job> Describe(const absl::StatusOr<std::string>& id,
+                                   std::optional<int> after_step = {}) const;
 
   const bool quiet_;
   const absl::Time start_time_;
@@ -73,6 +80,7 @@ class Runtime {
   ConnectionId last_connection_ = 0;
   std::map<ConnectionId, WorkerConnection*> connections_;
   std::multimap<std::string, Watcher*> watchers_;  // By job.
+  std::function<void(const v1::Job&)> observer_;
 
   Storage storage_;
   std::jthread ticker_;

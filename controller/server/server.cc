@@ -71,11 +71,14 @@ class ControllerService final : public v1::ControllerService::Service {
     return Answer(runtime_.Command({request->id(), event::Command::kSave}), job);
   }
 
-  grpc::Status ListWorkers(grpc::ServerContext* /*context*/,
-                           const v1::ListWorkersRequest* /*request*/,
+  grpc::Status ListWorkers(grpc::ServerContext* /*context*/, const v1::ListWorkersRequest* request,
                            v1::ListWorkersResponse* response) override {
-    *response = runtime_.ListWorkers();
-    return grpc::Status::OK;
+    return Answer(runtime_.ListWorkers(*request), response);
+  }
+
+  grpc::Status ListMetrics(grpc::ServerContext* /*context*/, const v1::ListMetricsRequest* request,
+                           v1::ListMetricsResponse* response) override {
+    return Answer(runtime_.ListMetrics(*request), response);
   }
 
  private:
