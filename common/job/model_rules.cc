@@ -15,6 +15,7 @@ namespace {
 
 constexpr int kMaxGraphBlocks = 4096;
 constexpr size_t kMaxNameBytes = 128;
+constexpr size_t kMaxHubNameBytes = 256;
 // Keeps a job that is nested in other messages within protobuf's limit on depth.
 constexpr int kMaxOptionDepth = 8;
 // Far beyond any real model, and far enough below 2^63 for every count of bytes.
@@ -54,8 +55,43 @@ void ResolveHeads(v1::LlamaConfig& llama, JobProblems& problems) {
   }
 }
 
+void ResolveRopeScaling(v1::RopeScaling& scaling, int positions, JobProblems& problems) {
+  const auto report = [&](std::string_view name, std::string message) {
+    problems.push_back({FieldPath("model.llama.rope_scaling", name), std::move(message)});
+  };
+  if (!scaling.has_factor()) report("factor", "is required");
+  if (scaling.rope_type() == "linear") {
+    const std::string unused = "has no meaning for the rope_type linear";
+    if (scaling.has_low_freq_factor()) report("low_freq_factor", unused);
+    if (scaling.has_high_freq_factor()) report("high_freq_factor", unused);
+    if (scaling.has_original_max_position_embeddings()) {
+      report("original_max_position_embeddings", unused);
+    }
+  } else if (scaling.rope_type() == "llama3") {
+    if (!scaling.has_low_freq_factor()) scaling.set_low_freq_factor(1);
+    if (!scaling.has_high_freq_factor()) scaling.set_high_freq_factor(4);
+    if (!scaling.has_original_max_position_embeddings()) {
+      scaling.set_original_max_position_embeddings(positions);
+    }
+    if (scaling.high_freq_factor() <= scaling.low_freq_factor()) {
+      report("high_freq_factor",
+             absl::StrFormat("%g must be above low_freq_factor, which is %g",
+                             scaling.high_freq_factor(), scaling.low_freq_factor()));
+    }
+  } else {
+    report("rope_type",
+           "must be one of linear, llama3, not " + QuoteForMessage(scaling.rope_type()));
+  }
+}
+
 ModelShape ResolveLlama(v1::LlamaConfig& llama, JobProblems& problems) {
   ResolveHeads(llama, problems);
+  if (llama.has_rope_scaling()) {
+    ResolveRopeScaling(*llama.mutable_rope_scaling(), llama.max_position_embeddings(), problems);
+  }
+  if (llama.qkv_bias() && llama.attention_bias()) {
+    problems.push_back({"model.llama.qkv_bias", "attention_bias gives these biases already"});
+  }
   if (Exceeds(llama.num_experts_per_tok(), llama.num_local_experts())) {
     problems.push_back({"model.llama.num_experts_per_tok",
                         absl::StrFormat("%d is more than num_local_experts, which is %d",
@@ -195,9 +231,25 @@ class GraphChecker {
   std::map<std::string, int> index_of_;
 };
 
+// A folder is checked with the job's other paths, and a hub name when it is looked up.
+void CheckPretrained(const v1::ModelSpec& model, JobProblems& problems) {
+  const bool on_hub = !model.pretrained().empty() && !model.pretrained().starts_with('/');
+  if (on_hub) CheckText("model.pretrained", model.pretrained(), kMaxHubNameBytes, problems);
+  if (!model.pretrained().empty() && model.has_graph()) {
+    problems.push_back({"model.pretrained", "has no weights for a graph"});
+  }
+  if (model.revision().empty()) return;
+  if (on_hub) {
+    CheckText("model.revision", model.revision(), kMaxHubNameBytes, problems);
+  } else {
+    problems.push_back({"model.revision", "needs a hub name in model.pretrained"});
+  }
+}
+
 }  // namespace
 
 ModelShape ResolveModel(v1::ModelSpec& model, JobProblems& problems) {
+  CheckPretrained(model, problems);
   ModelShape shape;
   switch (model.kind_case()) {
     case v1::ModelSpec::kLlama:
@@ -212,7 +264,9 @@ ModelShape ResolveModel(v1::ModelSpec& model, JobProblems& problems) {
     case v1::ModelSpec::kGraph:
       break;
     case v1::ModelSpec::KIND_NOT_SET:
-      problems.push_back({"model", "needs one of llama, gpt2, bert and graph"});
+      problems.push_back({"model", model.pretrained().empty()
+                                       ? "needs one of llama, gpt2, bert and graph, or pretrained"
+                                       : "has not been filled in from model.pretrained"});
       return shape;
   }
   shape.vocabulary = VocabularySize(model);

@@ -52,6 +52,12 @@ constexpr auto kRules = std::to_array<NumberRule>({
     {"LlamaConfig", "num_local_experts", 0, 0, kMaxCount},
     {"LlamaConfig", "num_experts_per_tok", 2, 1, kMaxCount},
     {"LlamaConfig", "router_aux_loss_coef", 0.001, 0, kMaxFactor},
+    {"LlamaConfig", "qkv_bias", 0},
+
+    {"RopeScaling", "factor", std::nullopt, 1, kMaxFactor},
+    {"RopeScaling", "low_freq_factor", std::nullopt, kTiny, kMaxFactor},
+    {"RopeScaling", "high_freq_factor", std::nullopt, kTiny, kMaxFactor},
+    {"RopeScaling", "original_max_position_embeddings", std::nullopt, 1, kMaxLength},
 
     {"Gpt2Config", "vocab_size", 50257, 1, kMaxVocabulary},
     {"Gpt2Config", "n_positions", 1024, 1, kMaxLength},

@@ -7,8 +7,8 @@
 #include "ATen/Context.h"
 #include "ATen/ops/arange.h"
 #include "ATen/ops/mul.h"
-#include "ATen/ops/pow.h"
 #include "ATen/ops/scaled_dot_product_attention.h"
+#include "ATen/ops/tensor.h"
 #include "worker/kernels/autograd.h"
 #include "worker/kernels/ops.h"
 
@@ -43,12 +43,25 @@ at::Tensor AttendUnfused(const at::Tensor& query, const at::Tensor& key, const a
 
 }  // namespace
 
-Rotation Rotation::ForPositions(int64_t positions, int64_t head_dim, double theta,
+std::vector<double> RotaryFrequencies(int64_t head_dim, double theta) {
+  std::vector<double> frequencies;
+  for (int64_t i = 0; i < head_dim; i += 2) {
+    frequencies.push_back(std::pow(theta, -static_cast<double>(i) / static_cast<double>(head_dim)));
+  }
+  return frequencies;
+}
+
+Rotation Rotation::ForPositions(int64_t positions, const std::vector<double>& frequencies,
                                 const at::TensorOptions& options) {
   const at::TensorOptions exact = options.dtype(at::kDouble);
-  const at::Tensor frequencies = at::pow(theta, at::arange(0, head_dim, 2, exact) / -head_dim);
-  const at::Tensor angles = at::arange(positions, exact).outer(frequencies).unsqueeze(1);
+  const at::Tensor steps = at::tensor(frequencies, at::kDouble).to(exact);
+  const at::Tensor angles = at::arange(positions, exact).outer(steps).unsqueeze(1);
   return {angles.cos().to(options), angles.sin().to(options)};
+}
+
+Rotation Rotation::ForPositions(int64_t positions, int64_t head_dim, double theta,
+                                const at::TensorOptions& options) {
+  return ForPositions(positions, RotaryFrequencies(head_dim, theta), options);
 }
 
 Heads SplitHeads(const at::Tensor& qkv, int64_t kv_heads, const Rotation& rotation) {

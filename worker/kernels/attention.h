@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "ATen/core/Tensor.h"
 
@@ -19,9 +20,14 @@ struct Rotation {
   at::Tensor cos;
   at::Tensor sin;
 
+  static Rotation ForPositions(int64_t positions, const std::vector<double>& frequencies,
+                               const at::TensorOptions& options);
   static Rotation ForPositions(int64_t positions, int64_t head_dim, double theta,
                                const at::TensorOptions& options);
 };
+
+// How far each pair of a head's elements turns from one position to the next, in radians.
+std::vector<double> RotaryFrequencies(int64_t head_dim, double theta);
 
 // Takes qkv: [batch, length, heads + 2 * kv_heads, head_dim] apart, and rotates its queries and
 // keys as Llama does, unless `rotation` is empty.

@@ -52,6 +52,15 @@ void CheckIntent(const ModelDescription& description, std::vector<std::string>& 
   }
 }
 
+absl::StatusOr<ModelGraph> WireForLogits(ModelDescription description) {
+  const std::string head = description.result.substr(0, description.result.find('.'));
+  description.result = head + ".logits";
+  absl::StatusOr<ModelGraph> model = ModelGraph::Wire(description);
+  if (model.ok()) return model;
+  return absl::InvalidArgumentError(absl::StrCat(
+      "to predict tokens, the loss must come straight from an lm_head, and ", head, " is none"));
+}
+
 absl::StatusOr<ModelGraph> WireGraph(const v1::GraphConfig& graph, const ModelSettings& settings,
                                      const BlockRegistry& registry) {
   ModelDescription description = {.batch_inputs = TokenInputs(), .result = graph.loss()};
@@ -67,6 +76,7 @@ absl::StatusOr<ModelGraph> WireGraph(const v1::GraphConfig& graph, const ModelSe
   }
   if (problems.empty()) CheckIntent(description, problems);
   if (!problems.empty()) return absl::InvalidArgumentError(absl::StrJoin(problems, "\n"));
+  if (settings.logits) return WireForLogits(std::move(description));
   ASSIGN_OR_RETURN(ModelGraph model, ModelGraph::Wire(description));
   if (const TensorType& loss = model.type(model.result());
       !loss.shape.empty() || !loss.requires_grad) {
@@ -74,6 +84,21 @@ absl::StatusOr<ModelGraph> WireGraph(const v1::GraphConfig& graph, const ModelSe
         "the loss must be a scalar with a gradient, but ", graph.loss(), " is ", loss.ToString()));
   }
   return model;
+}
+
+absl::StatusOr<ModelGraph> Model(const v1::JobSpec& job, const BlockRegistry& registry,
+                                 bool logits) {
+  const v1::ModelSpec& model = job.model();
+  const ModelSettings settings = {.dtype = ComputeType(job),
+                                  .vocabulary = VocabularySize(model),
+                                  .sequence_length = job.data().sequence_length(),
+                                  .logits = logits};
+  if (model.has_llama()) return ModelGraph::Wire(DescribeLlama(model.llama(), settings));
+  if (model.has_gpt2()) return ModelGraph::Wire(DescribeGpt2(model.gpt2(), settings));
+  if (model.has_bert()) return ModelGraph::Wire(DescribeBert(model.bert(), settings));
+  absl::StatusOr<ModelGraph> graph = WireGraph(model.graph(), settings, registry);
+  if (graph.ok()) return graph;
+  return absl::InvalidArgumentError(absl::StrCat("model.graph: ", graph.status().message()));
 }
 
 }  // namespace
@@ -85,16 +110,11 @@ at::ScalarType ComputeType(const v1::JobSpec& job) {
 }
 
 absl::StatusOr<ModelGraph> JobModel(const v1::JobSpec& job, const BlockRegistry& registry) {
-  const v1::ModelSpec& model = job.model();
-  const ModelSettings settings = {.dtype = ComputeType(job),
-                                  .vocabulary = VocabularySize(model),
-                                  .sequence_length = job.data().sequence_length()};
-  if (model.has_llama()) return ModelGraph::Wire(DescribeLlama(model.llama(), settings));
-  if (model.has_gpt2()) return ModelGraph::Wire(DescribeGpt2(model.gpt2(), settings));
-  if (model.has_bert()) return ModelGraph::Wire(DescribeBert(model.bert(), settings));
-  absl::StatusOr<ModelGraph> graph = WireGraph(model.graph(), settings, registry);
-  if (graph.ok()) return graph;
-  return absl::InvalidArgumentError(absl::StrCat("model.graph: ", graph.status().message()));
+  return Model(job, registry, /*logits=*/false);
+}
+
+absl::StatusOr<ModelGraph> PredictingModel(const v1::JobSpec& job, const BlockRegistry& registry) {
+  return Model(job, registry, /*logits=*/true);
 }
 
 }  // namespace lockstep

@@ -14,4 +14,8 @@ at::ScalarType ComputeType(const v1::JobSpec& job);
 // `job` is resolved. Only a `model.graph` can fail, and the error lists its problems by block.
 absl::StatusOr<ModelGraph> JobModel(const v1::JobSpec& job, const BlockRegistry& registry);
 
+// The same model, with logits: [batch, length, vocabulary] for its result. It ignores `targets`.
+// Fails for a graph whose loss is not the output of a head.
+absl::StatusOr<ModelGraph> PredictingModel(const v1::JobSpec& job, const BlockRegistry& registry);
+
 }  // namespace lockstep

@@ -16,7 +16,9 @@ std::function<Block(const BuildContext&)> Unary(LayerBuilder build) {
   };
 }
 
-Block BuildHead(const BuildContext& build, const HeadOptions& options, int64_t vocabulary) {
+Block BuildHead(const BuildContext& build, const HeadOptions& options,
+                const ModelSettings& settings) {
+  const int64_t vocabulary = settings.vocabulary;
   const Layer transform = options.transform ? options.transform(build) : nullptr;
   const Parameter& weight =
       VocabularyParallelEmbedding(build, options.table, vocabulary, options.hidden, options.stddev)
@@ -27,6 +29,12 @@ Block BuildHead(const BuildContext& build, const HeadOptions& options, int64_t v
     bias = &build.Create({{.spec = ShardSpec::Slice(options.bias, {vocabulary}, 0, rows)}});
   }
   const ColumnParallelLinear projection(build.tp, weight, bias);
+  if (settings.logits) {
+    return [=](Context& context, const Tensors& inputs) {
+      const at::Tensor x = transform ? transform(context, inputs[0]) : inputs[0];
+      return Tensors{projection.Gathered(context, x).unflatten(0, inputs[1].sizes())};
+    };
+  }
   return [=, group = build.tp.group](Context& context, const Tensors& inputs) {
     const at::Tensor logits =
         projection(context, transform ? transform(context, inputs[0]) : inputs[0]);
@@ -59,14 +67,13 @@ BlockDefinition LayerBlock(const ModelSettings& settings, int64_t hidden, double
 }
 
 BlockDefinition HeadBlock(const ModelSettings& settings, const HeadOptions& options) {
+  const Port logits = {"logits", {settings.dtype, {kBatch, kLength, settings.vocabulary}}};
   return {.inputs = {{"x", TensorType::Activations(settings.dtype, options.hidden)},
                      {"targets", TensorType::Ids()}},
-          .outputs = {{"loss", TensorType::Loss(settings.dtype)}},
+          .outputs = {settings.logits ? logits : Port{"loss", TensorType::Loss(settings.dtype)}},
           .cost = static_cast<double>(options.hidden * settings.vocabulary),
           .shared_parameters = {options.table + ".weight"},
-          .build = [options, vocabulary = settings.vocabulary](const BuildContext& build) {
-            return BuildHead(build, options, vocabulary);
-          }};
+          .build = [=](const BuildContext& build) { return BuildHead(build, options, settings); }};
 }
 
 ModelDescription ChainModel(BlockDefinition embedding, int layers,

@@ -17,6 +17,8 @@ struct ModelSettings {
   at::ScalarType dtype = at::kFloat;
   int64_t vocabulary = 0;
   int64_t sequence_length = 0;
+  // The model is built to predict: its head gives logits in place of a loss.
+  bool logits = false;
 };
 
 // `tokens` and `targets`.
@@ -42,7 +44,8 @@ struct HeadOptions {
   LayerBuilder transform;
 };
 
-// x, targets -> loss: the cross-entropy, summed over the targets that are not masked.
+// x, targets -> loss: the cross-entropy, summed over the targets that are not masked. If the
+// settings say so, -> logits: [batch, length, vocabulary].
 BlockDefinition HeadBlock(const ModelSettings& settings, const HeadOptions& options);
 
 // Blocks `embedding`, `layer.0`, ..., `head`.

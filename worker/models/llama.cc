@@ -1,9 +1,30 @@
+#include <algorithm>
+#include <numbers>
+
 #include "worker/models/transformers.h"
 #include "worker/nn/embedding.h"
 #include "worker/nn/experts.h"
 
 namespace lockstep {
 namespace {
+
+std::vector<double> ScaledFrequencies(const v1::LlamaConfig& config) {
+  std::vector<double> frequencies = RotaryFrequencies(config.head_dim(), config.rope_theta());
+  if (!config.has_rope_scaling()) return frequencies;
+  const v1::RopeScaling& scaling = config.rope_scaling();
+  for (double& frequency : frequencies) {
+    // Llama 3 leaves alone the pairs that turned many times within the original context.
+    double kept = 0;
+    if (scaling.rope_type() == "llama3") {
+      const double turns =
+          scaling.original_max_position_embeddings() * frequency / (2 * std::numbers::pi);
+      const double low = scaling.low_freq_factor();
+      kept = std::clamp((turns - low) / (scaling.high_freq_factor() - low), 0.0, 1.0);
+    }
+    frequency *= kept + (1 - kept) / scaling.factor();
+  }
+  return frequencies;
+}
 
 Layer BuildMlp(const BuildContext& build, const v1::LlamaConfig& config, const std::string& layer) {
   const int64_t hidden = config.hidden_size();
@@ -44,8 +65,10 @@ BlockDefinition LlamaLayer(const v1::LlamaConfig& config, const ModelSettings& s
       .head_dim = config.head_dim(),
       .dropout = config.attention_dropout(),
       .rotary_positions = settings.sequence_length,
-      .rotary_theta = config.rope_theta(),
-      .input = {.bias = config.attention_bias(), .stddev = config.initializer_range()}};
+      .rotary_frequencies = ScaledFrequencies(config),
+      .input = {.bias = config.attention_bias() || config.qkv_bias(),
+                .stddev = config.initializer_range()},
+      .output = {.bias = config.attention_bias(), .stddev = config.initializer_range()}};
   const int active_mlps = config.num_local_experts() > 0 ? config.num_experts_per_tok() : 1;
   const double cost = AttentionCost(attention, settings.sequence_length) +
                       3.0 * active_mlps * config.hidden_size() * config.intermediate_size();

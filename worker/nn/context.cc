@@ -28,7 +28,26 @@ void WeightGradientQueue::Drain() {
   waiting_.clear();
 }
 
+at::Tensor Context::SliceCache::Append(size_t index, const at::Tensor& x, int dimension) {
+  if (index >= entries_.size()) entries_.resize(index + 1);
+  auto& [room, used] = entries_[index];
+  const int64_t needed = used + x.size(dimension);
+  if (!room.defined() || needed > room.size(dimension)) {
+    Shape shape = x.sizes().vec();
+    shape[dimension < 0 ? dimension + x.dim() : dimension] = needed + needed / 2;
+    const at::Tensor old = std::exchange(room, x.new_empty(shape));
+    if (used > 0) room.narrow(dimension, 0, used).copy_(old.narrow(dimension, 0, used));
+  }
+  room.narrow(dimension, used, needed - used).copy_(x.detach());
+  used = needed;
+  return room.narrow(dimension, 0, used);
+}
+
 at::Tensor Context::WithEarlierSlices(const at::Tensor& x, int dimension) {
+  if (cache != nullptr) {
+    remembered.push_back(x);
+    return cache->Append(remembered.size() - 1, x, dimension);
+  }
   Tensors parts;
   for (const Tensors& slice : earlier_slices) parts.push_back(slice.at(remembered.size()));
   parts.push_back(x);

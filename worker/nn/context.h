@@ -60,6 +60,21 @@ class WeightGradientQueue {
 
 // One run of one block.
 struct Context {
+  // All that a block has remembered of its sequences while generating: the key-value cache. It has
+  // room to spare, so that a run copies only its own part. No gradients flow through it.
+  class SliceCache {
+   public:
+    // Adds `x` to the block's tensor number `index`, and gives a view of all of that.
+    at::Tensor Append(size_t index, const at::Tensor& x, int dimension);
+
+   private:
+    struct Entry {
+      at::Tensor room;
+      int64_t used = 0;
+    };
+    std::vector<Entry> entries_;
+  };
+
   Geometry geometry;
   bool training = true;
   // A recomputation starts from the same streams, so draw all randomness from them.
@@ -73,6 +88,8 @@ struct Context {
   // What each earlier slice of these sequences remembered, and what this one has so far.
   std::span<const Tensors> earlier_slices;
   Tensors remembered;
+  // If given, it takes the place of `earlier_slices`.
+  SliceCache* cache = nullptr;
 
   // Keeps `x` for the later slices. Gives what the earlier ones kept at this point of the block,
   // joined with `x` along `dimension`; gradients flow back to them.

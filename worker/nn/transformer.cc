@@ -47,8 +47,12 @@ SelfAttention::SelfAttention(const BuildContext& build, const Options& options)
       output_(build, options.output_name, options.heads * options.head_dim, options.hidden,
               options.output) {
   if (options.rotary_positions > 0) {
-    rotation_ = Rotation::ForPositions(options.rotary_positions, options.head_dim,
-                                       options.rotary_theta, build.store->tensor_options());
+    rotation_ =
+        Rotation::ForPositions(options.rotary_positions,
+                               options.rotary_frequencies.empty()
+                                   ? RotaryFrequencies(options.head_dim, options.rotary_theta)
+                                   : options.rotary_frequencies,
+                               build.store->tensor_options());
   }
 }
 
