@@ -1,0 +1,43 @@
+#include "common/pretrained/source.h"
+
+#include <filesystem>
+#include <system_error>
+
+#include "absl/strings/str_cat.h"
+
+namespace lockstep {
+
+absl::StatusOr<HubSnapshot> PretrainedFolder(const v1::ModelSpec& model,
+                                             const PretrainedFiles& files) {
+  const std::string& name = model.pretrained();
+  if (!name.starts_with('/')) {
+    return FetchSnapshot(files.hub, {.name = name,
+                                     .revision = model.revision(),
+                                     .weights = files.weights,
+                                     .cancelled = files.cancelled});
+  }
+  std::error_code error;
+  if (std::filesystem::is_directory(name, error)) return HubSnapshot{.folder = name};
+  return absl::NotFoundError(
+      error ? absl::StrCat(name, ": ", error.message())
+            : absl::StrCat(name, " is a file; give the folder that holds config.json"));
+}
+
+absl::StatusOr<v1::JobSpec> WithLocalFiles(v1::JobSpec job, const PretrainedFiles& files) {
+  const std::string name = job.model().pretrained();
+  const bool has_tokenizer = job.data().tokenizer() == name;
+  if (name.empty() || name.starts_with('/') || !(files.weights || has_tokenizer)) return job;
+  const absl::StatusOr<HubSnapshot> snapshot = PretrainedFolder(job.model(), files);
+  if (!snapshot.ok()) {
+    return absl::Status(snapshot.status().code(),
+                        absl::StrCat("model.pretrained: ", snapshot.status().message()));
+  }
+  if (has_tokenizer) job.mutable_data()->set_tokenizer(snapshot->folder);
+  if (files.weights) {
+    job.mutable_model()->set_pretrained(snapshot->folder);
+    job.mutable_model()->clear_revision();
+  }
+  return job;
+}
+
+}  // namespace lockstep

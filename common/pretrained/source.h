@@ -1,0 +1,30 @@
+// Where the files of `model.pretrained` are on this machine.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "common/hub/hub.h"
+#include "lockstep/v1/job.pb.h"
+
+namespace lockstep {
+
+struct PretrainedFiles {
+  HubSettings hub;
+  // Besides the config and the tokenizer.
+  bool weights = false;
+  // Optional: ends a download.
+  std::function<bool()> cancelled;
+};
+
+// An absolute path is the folder itself, and has no commit. A hub name is looked up at
+// `model.revision`, and downloaded if need be. Errors leave it to the caller to name the field.
+absl::StatusOr<HubSnapshot> PretrainedFolder(const v1::ModelSpec& model,
+                                             const PretrainedFiles& files);
+
+// The job with a folder of this machine in place of a hub name, in `data.tokenizer` and, if the
+// weights are wanted, in `model.pretrained`. It touches nothing that it does not need.
+absl::StatusOr<v1::JobSpec> WithLocalFiles(v1::JobSpec job, const PretrainedFiles& files);
+
+}  // namespace lockstep
