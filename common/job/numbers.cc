@@ -103,6 +103,7 @@ constexpr auto kRules = std::to_array<NumberRule>({
     {"ParallelismSpec", "chunks", std::nullopt, 1, PipelineShape::kMaxStages},
     {"ParallelismSpec", "sequence_parallel", 0},
     {"ParallelismSpec", "bucket_size_mib", 25, 0, 1e6},
+    {"ParallelismSpec", "auto", 0},
 
     {"ScheduleCosts", "forward", Costs().forward, 0, kMaxCost},
     {"ScheduleCosts", "backward_input", Costs().backward_input, 0, kMaxCost},

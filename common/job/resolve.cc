@@ -11,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "common/job/job.h"
 #include "common/job/numbers.h"
+#include "common/job/open_choices.h"
 #include "common/job/rules.h"
 #include "common/plan/schedule.h"
 #include "utf8_validity.h"
@@ -185,6 +186,8 @@ JobProblems Resolve(v1::JobSpec& job) {
   job.mutable_training()->mutable_loss_scale();
   job.mutable_optimizer();
 
+  const bool open = job.parallelism().auto_();
+  const v1::JobSpec written = open ? job : v1::JobSpec();
   JobProblems problems;
   ResolveNumbers(job, problems);
   std::set<std::string> refused;
@@ -192,6 +195,7 @@ JobProblems Resolve(v1::JobSpec& job) {
 
   JobProblems more;
   if (!job.name().empty()) CheckText("name", job.name(), kMaxLabelBytes, more);
+  if (open) FillOpenChoices(written, job, more);
   ResolveChoices(job, more);
   const ModelShape shape = ResolveModel(*job.mutable_model(), more);
   CheckPaths(job, more);
@@ -206,6 +210,7 @@ JobProblems Resolve(v1::JobSpec& job) {
   if (Exceeds(job.trace().first_step(), job.training().steps())) {
     more.push_back({"trace.first_step", "is after the last step, training.steps"});
   }
+  if (open) ClearOpenChoices(written, job);
   for (JobProblem& problem : more) {
     if (!refused.contains(problem.field)) problems.push_back(std::move(problem));
   }

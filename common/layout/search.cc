@@ -1,0 +1,104 @@
+#include "common/layout/search.h"
+
+#include <algorithm>
+#include <functional>
+#include <limits>
+#include <queue>
+#include <set>
+#include <tuple>
+
+#include "common/job/resolve.h"
+#include "common/layout/candidates.h"
+
+namespace lockstep {
+namespace {
+
+// In the estimator's units. A bound on work, not on time, keeps the result repeatable.
+constexpr int64_t kMaxWork = 30'000'000;
+constexpr int64_t kResolveWork = 2000;
+
+// Yields the candidates in order of a score. Each is estimated in more detail only when its lower
+// bound is the least of all, so few are ever simulated.
+class BestFirst {
+ public:
+  using Score = double (*)(const Estimate&);
+
+  BestFirst(const v1::JobSpec& job, const Hardware& hardware, int workers, double memory_bytes,
+            Score score)
+      : job_(job),
+        estimator_(job, hardware),
+        choices_(Candidates(job, workers)),
+        memory_bytes_(memory_bytes),
+        score_(score) {
+    for (size_t index = 0; index < choices_.size(); ++index) Queue(index, Detail::kAverage);
+  }
+
+  std::optional<Estimate> Next(const std::function<bool(const Choice&)>& wanted) {
+    while (!queue_.empty()) {
+      const auto [score, index, detail] = queue_.top();
+      queue_.pop();
+      const Choice& choice = choices_[index];
+      if (!wanted(choice)) continue;
+      if (detail == Detail::kSimulated) {
+        resolved_ += kResolveWork;
+        if (ResolveJob(WithChoice(job_, choice)).ok()) return estimator_.Of(choice).value();
+      } else if (estimator_.work() + resolved_ < kMaxWork) {
+        Queue(index, detail == Detail::kAverage ? Detail::kPlaced : Detail::kSimulated);
+      }
+    }
+    return std::nullopt;
+  }
+
+ private:
+  using Entry = std::tuple<double, size_t, Detail>;
+
+  void Queue(size_t index, Detail detail) {
+    const absl::StatusOr<Estimate> estimate = estimator_.Of(choices_[index], detail);
+    if (!estimate.ok() || estimate->memory.total() > memory_bytes_) return;
+    // Rounded, so that ties go to the simpler candidate and not to the last digit.
+    queue_.emplace(static_cast<float>(score_(*estimate)), index, detail);
+  }
+
+  const v1::JobSpec& job_;
+  Estimator estimator_;
+  std::vector<Choice> choices_;
+  double memory_bytes_;
+  Score score_;
+  std::priority_queue<Entry, std::vector<Entry>, std::greater<>> queue_;
+  int64_t resolved_ = 0;
+};
+
+auto KindOf(const Choice& choice) {
+  return std::tuple(choice.mesh.tp, choice.mesh.pp, choice.mesh.ep, choice.schedule);
+}
+
+}  // namespace
+
+std::vector<Estimate> FastestLayouts(const v1::JobSpec& job, const Hardware& hardware, int workers,
+                                     int count) {
+  BestFirst search(job, hardware, workers, hardware.memory_bytes,
+                   [](const Estimate& estimate) { return estimate.step_seconds; });
+  std::vector<Estimate> layouts;
+  std::set<decltype(KindOf({}))> listed;
+  bool filled = false;
+  const auto wanted = [&](const Choice& choice) {
+    return !listed.contains(KindOf(choice)) && (!filled || choice.workers() == workers);
+  };
+  while (std::ssize(layouts) < count) {
+    const std::optional<Estimate> next = search.Next(wanted);
+    if (!next) break;
+    layouts.push_back(*next);
+    listed.insert(KindOf(next->choice));
+    filled |= next->choice.workers() == workers;
+  }
+  return layouts;
+}
+
+std::optional<Estimate> SmallestLayout(const v1::JobSpec& job, const Hardware& hardware,
+                                       int workers) {
+  BestFirst search(job, hardware, workers, std::numeric_limits<double>::infinity(),
+                   [](const Estimate& estimate) { return estimate.memory.total(); });
+  return search.Next([](const Choice& /*choice*/) { return true; });
+}
+
+}  // namespace lockstep
