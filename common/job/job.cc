@@ -57,6 +57,12 @@ std::vector<JobPath> JobPaths(v1::JobSpec& job) {
     paths.push_back({absl::StrCat("data.validation[", i, "].path"),
                      job.mutable_data()->mutable_validation(i)->mutable_path()});
   }
+  if (job.data().has_tokenizer() && job.data().tokenizer() != "bytes") {
+    paths.push_back({"data.tokenizer", job.mutable_data()->mutable_tokenizer()});
+  }
+  if (!job.data().cache_directory().empty()) {
+    paths.push_back({"data.cache_directory", job.mutable_data()->mutable_cache_directory()});
+  }
   if (!job.checkpoint().directory().empty()) {
     paths.push_back(
         {"checkpoint.directory", job.mutable_checkpoint()->mutable_directory(), /*written=*/true});

@@ -19,20 +19,10 @@
 namespace lockstep {
 namespace {
 
-constexpr size_t kMaxLabelBytes = 256;
 constexpr size_t kMaxPathBytes = 4095;
 constexpr int kMaxListSize = 512;  // Each source holds a file open.
 
-void CheckChoice(const std::string& field, const std::string& value,
-                 const std::vector<std::string_view>& choices, JobProblems& problems) {
-  if (std::ranges::find(choices, value) != choices.end()) return;
-  problems.push_back(
-      {field, absl::StrCat("must be ", choices.size() > 1 ? "one of " : "",
-                           absl::StrJoin(choices, ", "), ", not ", QuoteForMessage(value))});
-}
-
 void ResolveChoices(v1::JobSpec& job, JobProblems& problems) {
-  if (!job.data().has_tokenizer()) job.mutable_data()->set_tokenizer("bytes");
   if (!job.parallelism().has_schedule()) job.mutable_parallelism()->set_schedule("1f1b");
   if (!job.training().has_precision()) job.mutable_training()->set_precision("fp32");
   if (!job.optimizer().has_name()) job.mutable_optimizer()->set_name("adamw");
@@ -40,7 +30,6 @@ void ResolveChoices(v1::JobSpec& job, JobProblems& problems) {
 
   std::vector<std::string_view> schedules(kSchedules.size());
   std::ranges::transform(kSchedules, schedules.begin(), ScheduleName);
-  CheckChoice("data.tokenizer", job.data().tokenizer(), {"bytes"}, problems);
   CheckChoice("parallelism.schedule", job.parallelism().schedule(), schedules, problems);
   CheckChoice("training.precision", job.training().precision(), {"fp32", "bf16", "fp16"}, problems);
   CheckChoice("optimizer.name", job.optimizer().name(), {"adamw", "sgd"}, problems);
@@ -58,52 +47,12 @@ void CheckPaths(v1::JobSpec& job, JobProblems& problems) {
   }
 }
 
-void CheckListSize(const std::string& field, int size, JobProblems& problems) {
-  if (size <= kMaxListSize) return;
-  problems.push_back(
-      {field, absl::StrFormat("has %d entries; the limit is %d", size, kMaxListSize)});
-}
-
 void CheckPatterns(const std::string& field,
                    const google::protobuf::RepeatedPtrField<std::string>& patterns,
                    JobProblems& problems) {
   CheckListSize(field, patterns.size(), problems);
   for (int i = 0; i < patterns.size(); ++i) {
     CheckText(ElementPath(field, i), patterns[i], kMaxLabelBytes, problems);
-  }
-}
-
-void ResolveSources(v1::DataSpec& data, JobProblems& problems) {
-  CheckListSize("data.train", data.train_size(), problems);
-  CheckListSize("data.validation", data.validation_size(), problems);
-  double total_weight = 0;
-  for (v1::DataSource& source : *data.mutable_train()) {
-    if (!source.has_weight()) source.set_weight(1);
-    total_weight += source.weight();
-  }
-  if (total_weight == 0) {
-    problems.push_back({"data.train", data.train().empty() ? "needs at least one source"
-                                                           : "needs a weight above zero"});
-  }
-  for (int i = 0; i < data.validation_size(); ++i) {
-    if (!data.validation(i).has_weight()) continue;
-    problems.push_back({FieldPath(ElementPath("data.validation", i), "weight"),
-                        "has no meaning here: validation covers each source once"});
-  }
-}
-
-void ResolveSamples(v1::JobSpec& job, const ModelShape& shape, JobProblems& problems) {
-  v1::DataSpec& data = *job.mutable_data();
-  if (Exceeds(data.sequence_length(), shape.positions)) {
-    problems.push_back(
-        {"data.sequence_length", absl::StrFormat("%d is more than the model's %d positions",
-                                                 data.sequence_length(), shape.positions)});
-  }
-  if (!data.has_mask_token_id()) data.set_mask_token_id(shape.vocabulary - 1);
-  if (job.model().has_bert() && Exceeds(data.mask_token_id() + 1, shape.vocabulary)) {
-    problems.push_back(
-        {"data.mask_token_id", absl::StrFormat("must be below the vocab_size of %d, not %d",
-                                               shape.vocabulary, data.mask_token_id())});
   }
 }
 
@@ -199,8 +148,7 @@ JobProblems Resolve(v1::JobSpec& job) {
   ResolveChoices(job, more);
   const ModelShape shape = ResolveModel(*job.mutable_model(), more);
   CheckPaths(job, more);
-  ResolveSources(*job.mutable_data(), more);
-  ResolveSamples(job, shape, more);
+  ResolveData(job, shape, more);
   ResolveParallelism(job, shape, more);
   CheckTraining(job.training(), more);
   ResolveDecay(*job.mutable_optimizer(), job.training().steps(), more);
@@ -218,6 +166,20 @@ JobProblems Resolve(v1::JobSpec& job) {
 }
 
 }  // namespace
+
+void CheckChoice(const std::string& field, const std::string& value,
+                 const std::vector<std::string_view>& choices, JobProblems& problems) {
+  if (std::ranges::find(choices, value) != choices.end()) return;
+  problems.push_back(
+      {field, absl::StrCat("must be ", choices.size() > 1 ? "one of " : "",
+                           absl::StrJoin(choices, ", "), ", not ", QuoteForMessage(value))});
+}
+
+void CheckListSize(const std::string& field, int size, JobProblems& problems) {
+  if (size <= kMaxListSize) return;
+  problems.push_back(
+      {field, absl::StrFormat("has %d entries; the limit is %d", size, kMaxListSize)});
+}
 
 bool CheckText(std::string_view field, std::string_view text, size_t max_bytes,
                JobProblems& problems) {

@@ -6,13 +6,17 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "common/job/problems.h"
 #include "common/plan/graph.h"
 #include "lockstep/v1/job.pb.h"
 
 namespace lockstep {
+
+inline constexpr size_t kMaxLabelBytes = 256;
 
 // What the rest of the job has to fit. Zero stands for what a kind of model does not have.
 struct ModelShape {
@@ -26,7 +30,14 @@ struct ModelShape {
 
 ModelShape ResolveModel(v1::ModelSpec& model, JobProblems& problems);
 
+void ResolveData(v1::JobSpec& job, const ModelShape& shape, JobProblems& problems);
+
 void ResolveParallelism(v1::JobSpec& job, const ModelShape& shape, JobProblems& problems);
+
+void CheckChoice(const std::string& field, const std::string& value,
+                 const std::vector<std::string_view>& choices, JobProblems& problems);
+
+void CheckListSize(const std::string& field, int size, JobProblems& problems);
 
 // Checks a name, a pattern or a path: one line of UTF-8, not empty and not longer than `max_bytes`.
 bool CheckText(std::string_view field, std::string_view text, size_t max_bytes,

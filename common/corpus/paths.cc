@@ -1,0 +1,109 @@
+#include "common/corpus/paths.h"
+
+#include <dirent.h>
+#include <fnmatch.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <map>
+#include <span>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "common/base/status_macros.h"
+
+namespace lockstep {
+namespace {
+
+std::string Join(const std::string& folder, const std::string& name) {
+  return absl::StrCat(folder, folder.empty() || folder == "/" ? "" : "/", name);
+}
+
+class Expansion {
+ public:
+  // `path` has been matched so far, and is empty for the working folder.
+  absl::Status Match(const std::string& path, std::span<const std::string> parts, bool in_folder) {
+    struct stat info = {};
+    if (stat(path.empty() ? "." : path.c_str(), &info) != 0 || !S_ISDIR(info.st_mode)) {
+      // A broken link counts too, so that its reader reports it.
+      if (parts.empty()) found_.try_emplace(path, in_folder);
+      return absl::OkStatus();
+    }
+    if (parts.empty()) return Descend(path, info, parts, /*in_folder=*/true);
+
+    const std::string& part = parts.front();
+    struct stat literal = {};
+    if (lstat(Join(path, part).c_str(), &literal) == 0) {
+      return Match(Join(path, part), parts.subspan(1), in_folder);
+    }
+    if (errno == EACCES) return absl::ErrnoToStatus(errno, Join(path, part) + ": cannot be opened");
+    if (part.find_first_of("*?[") == std::string::npos) return absl::OkStatus();
+    if (part == "**") {
+      RETURN_IF_ERROR(Match(path, parts.subspan(1), in_folder));
+      return parts.size() == 1 ? absl::OkStatus() : Descend(path, info, parts, in_folder);
+    }
+    ASSIGN_OR_RETURN(const std::vector<std::string> names, List(path));
+    for (const std::string& name : names) {
+      if (fnmatch(part.c_str(), name.c_str(), FNM_PERIOD) != 0) continue;
+      RETURN_IF_ERROR(Match(Join(path, name), parts.subspan(1), in_folder));
+    }
+    return absl::OkStatus();
+  }
+
+  std::vector<FoundPath> found() const {
+    std::vector<FoundPath> paths;
+    for (const auto& [path, in_folder] : found_) paths.push_back({path, in_folder});
+    return paths;
+  }
+
+ private:
+  absl::Status Descend(const std::string& folder, const struct stat& info,
+                       std::span<const std::string> parts, bool in_folder) {
+    // A link to a folder above would give its files again and again.
+    const std::pair identity = {info.st_dev, info.st_ino};
+    if (std::ranges::find(entered_, identity) != entered_.end()) return absl::OkStatus();
+    entered_.push_back(identity);
+    ASSIGN_OR_RETURN(const std::vector<std::string> names, List(folder));
+    for (const std::string& name : names) {
+      if (!name.starts_with('.')) RETURN_IF_ERROR(Match(Join(folder, name), parts, in_folder));
+    }
+    entered_.pop_back();
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::vector<std::string>> List(const std::string& path) {
+    DIR* folder = opendir(path.empty() ? "." : path.c_str());
+    if (folder == nullptr) return absl::ErrnoToStatus(errno, path + ": cannot be listed");
+    const absl::Cleanup close = [folder] { closedir(folder); };
+    std::vector<std::string> names;
+    while (const dirent* entry = readdir(folder)) {
+      if (++seen_ > kMaxExpandedNames) {
+        return absl::InvalidArgumentError(
+            absl::StrCat(path, ": more than ", kMaxExpandedNames, " names would be searched"));
+      }
+      const std::string_view name = entry->d_name;
+      if (name != "." && name != "..") names.emplace_back(name);
+    }
+    return names;
+  }
+
+  std::map<std::string, bool> found_;
+  std::vector<std::pair<dev_t, ino_t>> entered_;
+  int seen_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<std::vector<FoundPath>> ExpandPath(const std::string& pattern) {
+  Expansion expansion;
+  const std::vector<std::string> parts = absl::StrSplit(pattern, '/', absl::SkipEmpty());
+  if (!pattern.empty()) {
+    RETURN_IF_ERROR(expansion.Match(pattern.starts_with('/') ? "/" : "", parts, false));
+  }
+  return expansion.found();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,105 @@
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "common/job/rules.h"
+
+namespace lockstep {
+namespace {
+
+void CheckSource(const std::string& field, const v1::DataSource& source, bool masked,
+                 JobProblems& problems) {
+  const std::string& format = source.format();
+  if (!format.empty()) {
+    CheckChoice(FieldPath(field, "format"), format, {"text", "jsonl", "parquet", "megatron"},
+                problems);
+  }
+  const auto refuse = [&](const char* name, std::string why) {
+    problems.push_back({FieldPath(field, name), std::move(why)});
+  };
+  for (const auto& [name, value] : {std::pair{"text_field", &source.text_field()},
+                                    std::pair{"prompt_field", &source.prompt_field()},
+                                    std::pair{"completion_field", &source.completion_field()}}) {
+    if (value->empty()) continue;
+    CheckText(FieldPath(field, name), *value, kMaxLabelBytes, problems);
+    if (format == "text" || format == "megatron") {
+      refuse(name, "has no meaning for the format " + format);
+    }
+  }
+  const bool prompt = !source.prompt_field().empty();
+  const bool completion = !source.completion_field().empty();
+  if (prompt != completion) {
+    refuse(prompt ? "prompt_field" : "completion_field",
+           prompt ? "needs completion_field" : "needs prompt_field");
+  } else if (prompt && !source.text_field().empty()) {
+    refuse("text_field", "cannot be given with prompt_field and completion_field");
+  } else if (prompt && source.prompt_field() == source.completion_field()) {
+    refuse("completion_field", "must differ from prompt_field");
+  } else if (prompt && masked) {
+    refuse("prompt_field", "needs a model that predicts the next token, not bert");
+  }
+}
+
+void ResolveSources(v1::DataSpec& data, bool masked, JobProblems& problems) {
+  CheckListSize("data.train", data.train_size(), problems);
+  CheckListSize("data.validation", data.validation_size(), problems);
+  double total_weight = 0;
+  for (v1::DataSource& source : *data.mutable_train()) {
+    if (!source.has_weight()) source.set_weight(1);
+    total_weight += source.weight();
+  }
+  if (total_weight == 0) {
+    problems.push_back({"data.train", data.train().empty() ? "needs at least one source"
+                                                           : "needs a weight above zero"});
+  }
+  for (int i = 0; i < data.train_size(); ++i) {
+    CheckSource(ElementPath("data.train", i), data.train(i), masked, problems);
+  }
+  for (int i = 0; i < data.validation_size(); ++i) {
+    const std::string field = ElementPath("data.validation", i);
+    CheckSource(field, data.validation(i), masked, problems);
+    if (!data.validation(i).has_weight()) continue;
+    problems.push_back(
+        {FieldPath(field, "weight"), "has no meaning here: validation covers each source once"});
+  }
+}
+
+void ResolveSamples(v1::JobSpec& job, const ModelShape& shape, JobProblems& problems) {
+  v1::DataSpec& data = *job.mutable_data();
+  if (Exceeds(data.sequence_length(), shape.positions)) {
+    problems.push_back(
+        {"data.sequence_length", absl::StrFormat("%d is more than the model's %d positions",
+                                                 data.sequence_length(), shape.positions)});
+  }
+  // Any other tokenizer has a mask token of its own, which only its file can tell.
+  if (!data.has_mask_token_id() && data.tokenizer() == "bytes") {
+    data.set_mask_token_id(shape.vocabulary - 1);
+  }
+  if (job.model().has_bert() && Exceeds(data.mask_token_id() + 1, shape.vocabulary)) {
+    problems.push_back(
+        {"data.mask_token_id", absl::StrFormat("must be below the vocab_size of %d, not %d",
+                                               shape.vocabulary, data.mask_token_id())});
+  }
+}
+
+void CheckEndToken(const v1::DataSpec& data, JobProblems& problems) {
+  const size_t size = data.end_token().size();
+  if (data.tokenizer() == "bytes" && size > 1) {
+    problems.push_back({"data.end_token", "must be one byte under the bytes tokenizer, not " +
+                                              QuoteForMessage(data.end_token())});
+  } else if (size > kMaxLabelBytes) {
+    problems.push_back(
+        {"data.end_token", absl::StrFormat("has %d bytes; the limit is %d", size, kMaxLabelBytes)});
+  }
+}
+
+}  // namespace
+
+void ResolveData(v1::JobSpec& job, const ModelShape& shape, JobProblems& problems) {
+  if (!job.data().has_tokenizer()) job.mutable_data()->set_tokenizer("bytes");
+  ResolveSources(*job.mutable_data(), job.model().has_bert(), problems);
+  ResolveSamples(job, shape, problems);
+  CheckEndToken(job.data(), problems);
+}
+
+}  // namespace lockstep
