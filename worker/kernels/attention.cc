@@ -32,6 +32,17 @@ at::Tensor CausalMask(const at::Tensor& like, int64_t queries, int64_t keys) {
       .triu_(keys - queries + 1);
 }
 
+// starts: [batch, queries] -> [batch, 1, queries, keys]
+at::Tensor DocumentMask(const at::Tensor& like, const at::Tensor& starts, int64_t keys) {
+  const int64_t queries = starts.size(1);
+  const at::Tensor position = at::arange(keys, starts.options());
+  const at::Tensor hidden = position.lt(starts.unsqueeze(2));
+  hidden.slice(2, keys - queries).logical_or_(starts.unsqueeze(1).gt(starts.unsqueeze(2)));
+  return like.new_zeros(hidden.sizes())
+      .masked_fill_(hidden, -std::numeric_limits<double>::infinity())
+      .unsqueeze(1);
+}
+
 // A CPU has no fused attention with dropout, and its fallback draws from the process's generator.
 at::Tensor AttendUnfused(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          const at::Tensor& mask, const AttendOptions& options) {
@@ -92,6 +103,10 @@ at::Tensor Attend(const Heads& heads, const AttendOptions& options) {
 
   // The fused kernels' own causal mask needs a square, and combines with no other.
   at::Tensor mask = options.mask.defined() ? options.mask.to(query.scalar_type()) : at::Tensor();
+  if (options.document_starts.defined()) {
+    const at::Tensor documents = DocumentMask(query, options.document_starts, key.size(2));
+    mask = mask.defined() ? mask + documents : documents;
+  }
   if (options.causal && (mask.defined() || !fused || query.size(2) != key.size(2))) {
     const at::Tensor causal = CausalMask(query, query.size(2), key.size(2));
     mask = mask.defined() ? mask + causal : causal;

@@ -40,6 +40,9 @@ struct AttendOptions {
   at::Tensor mask;
   double dropout = 0;
   uint64_t seed = 0;
+  // Optional, int64 [batch, queries]: the key at which each query's document starts. A query then
+  // sees only its own document.
+  at::Tensor document_starts;
 };
 
 // -> [batch * length, heads * head_dim]

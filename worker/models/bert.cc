@@ -18,7 +18,7 @@ Layer BuildEmbeddings(const BuildContext& build, const v1::BertConfig& config,
   const Norm norm = Norm::LayerNorm(build, prefix + "LayerNorm", hidden, config.layer_norm_eps());
   return [=, &types, tp = build.tp](Context& context, const at::Tensor& tokens) {
     // A sample is one segment, so every token is of type 0.
-    const at::Tensor sum = AddBias(words(context, tokens), types) + positions(context.geometry);
+    const at::Tensor sum = AddBias(words(context, tokens), types) + positions(context);
     return context.Dropout(norm(context, sum), config.hidden_dropout_prob(), tp);
   };
 }

@@ -47,8 +47,7 @@ ModelDescription DescribeGpt2(const v1::Gpt2Config& config, const ModelSettings&
     const PositionEmbedding positions(build, "transformer.wpe", config.n_positions(), hidden,
                                       stddev);
     return [=, tp = build.tp](Context& context, const at::Tensor& tokens) {
-      return context.Dropout(words(context, tokens) + positions(context.geometry),
-                             config.embd_pdrop(), tp);
+      return context.Dropout(words(context, tokens) + positions(context), config.embd_pdrop(), tp);
     };
   };
   const auto final_norm = [=](const BuildContext& build) {

@@ -91,6 +91,10 @@ struct Context {
   // If given, it takes the place of `earlier_slices`.
   SliceCache* cache = nullptr;
 
+  // Defined if documents must not see each other. int64 [batch, length]: where in its whole
+  // sequence each token's document starts.
+  at::Tensor document_starts;
+
   // Keeps `x` for the later slices. Gives what the earlier ones kept at this point of the block,
   // joined with `x` along `dimension`; gradients flow back to them.
   at::Tensor WithEarlierSlices(const at::Tensor& x, int dimension);

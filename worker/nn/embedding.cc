@@ -2,6 +2,8 @@
 
 #include <stdexcept>
 
+#include "ATen/ops/arange.h"
+#include "ATen/ops/embedding_dense_backward.h"
 #include "worker/nn/regions.h"
 
 namespace lockstep {
@@ -76,6 +78,24 @@ at::Tensor PositionEmbedding::operator()(const Geometry& geometry) const {
   };
   return Differentiable(LocalTokens(tp_, rows(weight_->value).repeat({geometry.batch, 1})),
                         at::Tensor(), backward, weight_->trainable());
+}
+
+at::Tensor PositionEmbedding::operator()(const Context& context) const {
+  const at::Tensor& starts = context.document_starts;
+  if (!starts.defined()) return (*this)(context.geometry);
+  const int64_t first = context.geometry.offset;
+  const int64_t end = first + context.geometry.length;
+  const at::Tensor positions =
+      LocalTokens(tp_, at::arange(first, end, starts.options()).sub(starts).flatten());
+  // Unlike Lookup, this adds in a fixed order on every device.
+  const auto backward = [positions, end, &table = *weight_](const at::Tensor& gradient) {
+    table.gradient.narrow(0, 0, end).add_(
+        at::embedding_dense_backward(gradient.to(table.gradient.scalar_type()), positions, end,
+                                     /*padding_idx=*/-1, /*scale_grad_by_freq=*/false));
+    return at::Tensor();
+  };
+  return Differentiable(weight_->value.index_select(0, positions), at::Tensor(), backward,
+                        weight_->trainable());
 }
 
 }  // namespace lockstep

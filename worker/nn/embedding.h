@@ -46,6 +46,8 @@ class PositionEmbedding {
 
   // -> [local tokens, features]
   at::Tensor operator()(const Geometry& geometry) const;
+  // The same, but positions restart with each document if the context keeps documents apart.
+  at::Tensor operator()(const Context& context) const;
 
  private:
   TensorParallel tp_;

@@ -68,7 +68,8 @@ at::Tensor SelfAttention::operator()(Context& context, const at::Tensor& x,
   heads.key = context.WithEarlierSlices(heads.key, 1);
   heads.value = context.WithEarlierSlices(heads.value, 1);
 
-  AttendOptions attend = {.causal = options_.causal, .mask = mask};
+  AttendOptions attend = {
+      .causal = options_.causal, .mask = mask, .document_starts = context.document_starts};
   if (context.training && options_.dropout > 0) {
     attend.dropout = options_.dropout;
     attend.seed = context.random.NextSeed(kRankStream);

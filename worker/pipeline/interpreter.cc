@@ -171,7 +171,8 @@ class Interpreter {
     Context context = {.geometry = batch_[SliceOf(action)].geometry,
                        .training = !plan_.forward_only,
                        .random = options_.random.Fork(SliceOf(action)).Fork(node),
-                       .earlier_slices = std::span(remembered).first(action.slice)};
+                       .earlier_slices = std::span(remembered).first(action.slice),
+                       .document_starts = batch_[SliceOf(action)].document_starts};
     LiveBlock& block = Live(action).emplace_back(
         model_, node, std::move(context), plan_.forward_only ? Keep::kNothing : options_.keep);
     BlockCall::Roots roots = block.call.Forward(std::move(inputs));

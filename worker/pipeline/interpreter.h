@@ -16,6 +16,7 @@ namespace lockstep {
 struct BatchSlice {
   Geometry geometry;
   Tensors inputs;
+  at::Tensor document_starts;  // Optional; see Context.
 };
 
 struct RunOptions {
