@@ -61,7 +61,8 @@ std::vector<JobPath> JobPaths(v1::JobSpec& job) {
     paths.push_back({"data.tokenizer", job.mutable_data()->mutable_tokenizer()});
   }
   if (!job.data().cache_directory().empty()) {
-    paths.push_back({"data.cache_directory", job.mutable_data()->mutable_cache_directory()});
+    paths.push_back({"data.cache_directory", job.mutable_data()->mutable_cache_directory(),
+                     /*written=*/true});
   }
   if (!job.checkpoint().directory().empty()) {
     paths.push_back(

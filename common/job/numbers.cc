@@ -90,7 +90,7 @@ constexpr auto kRules = std::to_array<NumberRule>({
     {"DataSpec", "sequence_length", 128, 1, kMaxLength},
     {"DataSpec", "shuffle", 1},
     {"DataSpec", "max_validation_samples", 0, 0, 1e9},
-    {"DataSpec", "attend_across_documents", 1, 0, 1},
+    {"DataSpec", "attend_across_documents", 1},
     {"DataSpec", "mask_probability", 0.15, 0, 1},
     {"DataSpec", "mask_token_id", std::nullopt, 0, kMaxVocabulary},
 
