@@ -1,0 +1,217 @@
+"""Records what the `tokenizers` library does, for comparison.cc to hold ours against.
+
+reference small FOLDER          makes a small tokenizer of each kind in FOLDER/KIND, with cases
+reference cases TOKENIZER FILE  writes the cases of a published tokenizer.json to FILE
+"""
+
+import json
+import random
+import struct
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, trainers
+from tokenizers import pre_tokenizers as splitters
+from tokenizers import processors as post
+
+from tests.support.mixed_text import mixed_text
+
+LLAMA3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+QWEN2_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
+CORPUS = mixed_text(0, 40_000)
+# All of Unicode but the middle of large blocks whose characters are alike, and unassigned space.
+CODE_POINTS = [
+    (0, 0x3410),
+    (0x4DB0, 0x4E10),
+    (0x9FF0, 0xAC40),
+    (0xD790, 0xD800),
+    (0xF8F0, 0x12600),
+    (0x12F90, 0x13470),
+    (0x16100, 0x17010),
+    (0x1AFF0, 0x1BCB0),
+    (0x1CC00, 0x20010),
+    (0x2B810, 0x2B930),
+    (0x2F800, 0x2FA30),
+    (0xE0000, 0xE0200),
+    (0x10FFF0, 0x110000),
+]
+
+
+def byte_level(*before: Any, use_regex: bool = True, prefix_space: bool = False) -> Any:
+    last = splitters.ByteLevel(add_prefix_space=prefix_space, use_regex=use_regex)
+    return splitters.Sequence([*before, last]) if before else last
+
+
+def bpe(splitter: Any, special: list[str], *, all_bytes: bool = True, **options: Any) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(**options))
+    tokenizer.pre_tokenizer = splitter
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = splitters.ByteLevel.alphabet() if all_bytes else []
+    trainer = trainers.BpeTrainer(
+        vocab_size=1200, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([CORPUS], trainer)
+    return tokenizer
+
+
+def word_piece(normalizer: Any) -> Tokenizer:
+    """The library's WordPiece trainer gives another vocabulary each time, so BPE finds this one."""
+    learner = Tokenizer(models.BPE())
+    learner.normalizer, learner.pre_tokenizer = normalizer, splitters.BertPreTokenizer()
+    trainer = trainers.BpeTrainer(vocab_size=1500, limit_alphabet=10**6, show_progress=False)
+    learner.train_from_iterator([CORPUS, " ".join(CORPUS.split()[:300] * 20)], trainer)
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    pieces = sorted({*learner.get_vocab(), *CORPUS.lower().split()[:300], "n't", "'s"})
+    names = [*special, *pieces, *(f"##{piece}" for piece in pieces if piece != "z")]
+    vocabulary = {name: index for index, name in enumerate(dict.fromkeys(names))}
+    tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, splitters.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    tokenizer.add_special_tokens(special)
+    return tokenizer
+
+
+def gpt2() -> Tokenizer:
+    tokenizer = bpe(byte_level(), [])
+    tokenizer.add_special_tokens([AddedToken("<|endoftext|>", normalized=True)])
+    tokenizer.post_processor = post.ByteLevel()
+    return tokenizer
+
+
+def smollm2() -> Tokenizer:
+    """Like the real one, it has no token for some bytes."""
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    return bpe(byte_level(splitters.Digits(individual_digits=True)), special, all_bytes=False)
+
+
+def llama3() -> Tokenizer:
+    """Like the real one, it lists every way to make a token, and has tokens that no merge makes."""
+    split = splitters.Split(Regex(LLAMA3_PATTERN), "isolated")
+    tokenizer = bpe(byte_level(split, use_regex=False), [])
+    vocabulary = tokenizer.get_vocab()
+    merges = [
+        (token[:cut], token[cut:])
+        for token in sorted(vocabulary, key=vocabulary.get)
+        for cut in range(1, len(token))
+        if token[:cut] in vocabulary and token[cut:] in vocabulary
+    ]
+    del merges[5::11]
+    tokenizer.model = models.BPE(vocabulary, merges, ignore_merges=True)
+    tokenizer.add_special_tokens(["<|begin_of_text|>", "<|end_of_text|>"])
+    begin = ("<|begin_of_text|>", len(vocabulary))
+    template = post.TemplateProcessing(f"{begin[0]} $A", special_tokens=[begin])
+    tokenizer.post_processor = post.Sequence([post.ByteLevel(), template])
+    return tokenizer
+
+
+def qwen2() -> Tokenizer:
+    split = splitters.Split(Regex(QWEN2_PATTERN), "isolated")
+    tokenizer = bpe(byte_level(split, use_regex=False), [])
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>"])
+    tokenizer.add_tokens([AddedToken("<tool_call>", normalized=False)])
+    return tokenizer
+
+
+def bert() -> Tokenizer:
+    tokenizer = word_piece(normalizers.BertNormalizer())
+    tokenizer.post_processor = post.TemplateProcessing(
+        "[CLS] $A [SEP]", special_tokens=[("[CLS]", 2), ("[SEP]", 3)]
+    )
+    return tokenizer
+
+
+def odd_tokens() -> list[AddedToken]:
+    return [
+        AddedToken("<mask>", lstrip=True, special=True, normalized=False),
+        AddedToken("<mask>s", normalized=False),
+        AddedToken("water", single_word=True, normalized=False),
+        AddedToken("#tag", single_word=True),
+        AddedToken("Cafe\u0301, now"),
+    ]
+
+
+def odd_bpe() -> Tokenizer:
+    """The options that the five above leave alone, with merges repeated and out of order."""
+    splitter = byte_level(splitters.Digits(individual_digits=False), prefix_space=True)
+    tokenizer = bpe(splitter, ["<unk>", "<s>", "</s>"], all_bytes=False)
+    merges = [tuple(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]]
+    merges += merges[:40:3]
+    random.Random(0).shuffle(merges)
+    tokenizer.model = models.BPE(tokenizer.get_vocab(), merges, unk_token="<unk>", fuse_unk=True)
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC()])
+    tokenizer.post_processor = post.RobertaProcessing(("</s>", 2), ("<s>", 1))
+    tokenizer.add_tokens([*odd_tokens()[:-1], AddedToken("   "), AddedToken("e\u0301!")])
+    return tokenizer
+
+
+def stripping_bpe() -> Tokenizer:
+    tokenizer = gpt2()
+    tokenizer.add_tokens([*odd_tokens(), AddedToken("people", lstrip=True, rstrip=True)])
+    tokenizer.decoder = None
+    return tokenizer
+
+
+def odd_bert() -> Tokenizer:
+    tokenizer = word_piece(normalizers.BertNormalizer(strip_accents=False))
+    tokenizer.post_processor = post.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    tokenizer.add_tokens(odd_tokens())
+    return tokenizer
+
+
+def cased_bert() -> Tokenizer:
+    return word_piece(normalizers.BertNormalizer(False, False, None, False))
+
+
+def every_character() -> str:
+    """Each character between letters, and after a mark that NFC would put behind another."""
+    codes = (code for first, end in CODE_POINTS for code in range(first, end))
+    return "".join(f"a{chr(code)}b\u0345{chr(code)}\u0307 " for code in codes)
+
+
+def write_cases(tokenizer: Tokenizer, texts: Iterable[str], path: Path) -> None:
+    """A case is five fields, each after its length: see comparison.cc."""
+
+    def case(kind: bytes, text: str, ids: Sequence[int]) -> bytes:
+        decoded = (tokenizer.decode(ids, skip).encode() for skip in (True, False))
+        fields = [kind, text.encode(), struct.pack(f"<{len(ids)}i", *ids), *decoded]
+        return b"".join(struct.pack("<I", len(field)) + field for field in fields)
+
+    cases = [case(b"encode", text, tokenizer.encode(text).ids) for text in texts]
+    # Ids that no text gives: broken characters, and ids without a token.
+    rng = random.Random(0)
+    size = tokenizer.get_vocab_size()
+    for top in (300, size + 50):
+        cases += [case(b"decode", "", rng.choices(range(top), k=k % 40)) for k in range(200)]
+    path.write_bytes(b"".join(cases))
+
+
+def texts_for(tokenizer: Tokenizer, size: int) -> list[str]:
+    added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
+    short = [mixed_text(seed, 1, added) for seed in range(300)]
+    return ["", " ", *added, *short, mixed_text(1, size, added)]
+
+
+def main() -> None:
+    if sys.argv[1] == "cases":
+        tokenizer = Tokenizer.from_file(sys.argv[2])
+        texts = [*texts_for(tokenizer, 1 << 20), every_character()]
+        return write_cases(tokenizer, texts, Path(sys.argv[3]))
+    for make in (gpt2, smollm2, llama3, qwen2, bert, odd_bpe, stripping_bpe, odd_bert, cased_bert):
+        folder = Path(sys.argv[2]) / make.__name__
+        folder.mkdir()
+        make().save(str(folder / "tokenizer.json"), pretty=False)
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        write_cases(tokenizer, texts_for(tokenizer, 40_000), folder / "cases")
+        if make in (qwen2, bert):
+            write_cases(tokenizer, [every_character()], folder / "characters")
+    return None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,255 @@
+#include "common/tokenizer/tokenizer.h"
+
+#include <fstream>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_replace.h"
+#include "tests/support/folder.h"
+#include "tests/support/peer.h"
+#include "tests/support/status_matchers.h"
+#include "tests/unit/tokenizer/comparison.h"
+
+namespace lockstep {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::StartsWith;
+using Ids = std::vector<TokenId>;
+
+constexpr std::string_view kBpe = R"({
+  "added_tokens": [{"id": 7, "content": "<|endoftext|>", "special": true, "normalized": false},
+                   {"id": 8, "content": "<end>", "special": true, "lstrip": true, "rstrip": true}],
+  "normalizer": {"type": "NFC"},
+  "pre_tokenizer": {"type": "Sequence", "pretokenizers": [
+    {"type": "Digits", "individual_digits": true},
+    {"type": "ByteLevel", "add_prefix_space": false}]},
+  "post_processor": {"type": "TemplateProcessing",
+    "single": [{"SpecialToken": {"id": "E"}}, {"Sequence": {"id": "A"}}],
+    "special_tokens": {"E": {"ids": [7]}}},
+  "decoder": {"type": "ByteLevel"},
+  "model": {"type": "BPE", "dropout": null, "byte_fallback": false, "end_of_word_suffix": "",
+    "vocab": {"a": 0, "b": 1, "Ġ": 2, "ab": 3, "abab": 4, "Ã": 5, "©": 6},
+    "merges": ["a b", ["ab", "ab"]]}})";
+
+constexpr std::string_view kWordPiece = R"({
+  "added_tokens": [{"id": 4, "content": "[MASK]", "special": true, "single_word": true}],
+  "normalizer": {"type": "BertNormalizer", "lowercase": true},
+  "pre_tokenizer": {"type": "BertPreTokenizer"},
+  "post_processor": {"type": "BertProcessing", "cls": ["[SEP]", 1], "sep": ["[SEP]", 1]},
+  "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": true},
+  "model": {"unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 9,
+    "vocab": {"[UNK]": 0, "[SEP]": 1, "a": 2, "##b": 3}}})";
+
+Tokenizer Parsed(std::string_view json) { return Tokenizer::Parse(json, "t.json").value(); }
+
+std::string Repeated(std::string_view text, int count) {
+  std::string result;
+  for (int i = 0; i < count; ++i) result += text;
+  return result;
+}
+
+const std::string& LibraryFolder() {
+  static const std::string kFolder = [] {
+    std::string folder = NewFolder();
+    RunPeer("tests.unit.tokenizer.reference", {"small", folder});
+    return folder;
+  }();
+  return kFolder;
+}
+
+class LibraryTest : public testing::TestWithParam<std::string> {};
+
+TEST_P(LibraryTest, EncodesCutsAndDecodesAlike) {
+  const std::string folder = LibraryFolder() + "/" + GetParam();
+  ASSERT_OK_AND_ASSIGN(const Tokenizer tokenizer, Tokenizer::Load(folder));
+  // Tokens with white space in or around them rule out most cuts.
+  const bool odd = GetParam() == "stripping_bpe" || GetParam() == "odd_bert";
+  EXPECT_LT(ExpectSameAsLibrary(tokenizer, folder + "/cases"), odd ? 100 : 15);
+}
+
+INSTANTIATE_TEST_SUITE_P(Kinds, LibraryTest,
+                         testing::Values("gpt2", "smollm2", "llama3", "qwen2", "bert", "odd_bpe",
+                                         "stripping_bpe", "odd_bert", "cased_bert"),
+                         [](const auto& kind) { return kind.param; });
+
+TEST(TokenizerTest, ClassifiesAndNormalizesEveryCharacterAsTheLibraryDoes) {
+  for (const std::string kind : {"/qwen2", "/bert"}) {
+    ASSERT_OK_AND_ASSIGN(const Tokenizer tokenizer, Tokenizer::Load(LibraryFolder() + kind));
+    ExpectSameAsLibrary(tokenizer, LibraryFolder() + kind + "/characters");
+  }
+}
+
+// Quadratic work on any of these would outlast the test's time limit many times over.
+TEST(TokenizerTest, TakesMegabytesWithoutABreak) {
+  const Tokenizer bpe = Parsed(kBpe);
+  constexpr int kCount = 2'500'000;
+  EXPECT_TRUE(bpe.Encode(Repeated("abab", kCount), false).value() == Ids(kCount, 4));
+  EXPECT_EQ(bpe.Encode(Repeated(" ", kCount) + "a", false).value().size(), kCount + 1);
+  EXPECT_THAT(bpe.Encode(Repeated(" ", kCount) + "<end>", false).value(), ElementsAre(8));
+  const std::string marks = Repeated("\u0301\u0323", kCount / 4);
+  EXPECT_THAT(bpe.Encode("b" + marks + "a", false).value().back(), 0);
+  EXPECT_THAT(Parsed(kWordPiece).Encode("a" + marks + "b", false).value(), ElementsAre(2, 3));
+  EXPECT_THAT(Parsed(kWordPiece).Encode(Repeated("abab", kCount), false).value(), ElementsAre(0));
+  EXPECT_THAT(bpe.Encode(std::string((64 << 20) + 1, 'a'), false),
+              FailsWith("a single word has 67108865 bytes; the limit is 67108864"));
+}
+
+TEST(TokenizerTest, NamesTheFirstByteThatIsNotUtf8) {
+  for (const std::string bad : {"\xff", "\xc3", "\xc0\xaf", "\xed\xa0\x80", "\xf4\x90\x80\x80"}) {
+    Ids ids;
+    EXPECT_THAT(Parsed(kBpe).Append("é " + bad, ids, 100), FailsWith("invalid UTF-8 at byte 103"));
+    EXPECT_TRUE(ids.empty());
+  }
+}
+
+TEST(TokenizerTest, BytesAreThemselves) {
+  ASSERT_OK_AND_ASSIGN(const Tokenizer bytes, Tokenizer::Load("bytes"));
+  EXPECT_TRUE(bytes.is_bytes());
+  EXPECT_EQ(bytes.vocab_size(), 256);
+  EXPECT_EQ(bytes.end_token(), std::nullopt);
+  EXPECT_EQ(bytes.FindToken("\n"), 10);
+  EXPECT_EQ(bytes.LastCut("\xc3"), 1);
+  EXPECT_THAT(bytes.Encode("a\xff\r", true).value(), ElementsAre(97, 255, 13));
+  EXPECT_EQ(bytes.Decode(Ids{97, 255, 300, -1, 0xc3, 0xa9}, true), "a\ufffdé");
+}
+
+TEST(TokenizerTest, AStreamHoldsBackOnlyAnUnfinishedCharacter) {
+  StreamDecoder stream(Parsed(kBpe), /*skip_special_tokens=*/true);
+  EXPECT_EQ(stream.Add(3), "ab");
+  EXPECT_EQ(stream.Add(5), "");
+  EXPECT_EQ(stream.Add(7), "");
+  EXPECT_EQ(stream.Add(6), "é");
+  EXPECT_EQ(stream.Add(6), "\ufffd");
+  EXPECT_EQ(stream.Add(5), "");
+  EXPECT_EQ(stream.Finish(), "\ufffd");
+}
+
+TEST(TokenizerTest, TheFilesBesideItChooseTheEndToken) {
+  const std::string folder = NewFolder();
+  const auto end_after = [&](const std::string& name, std::string_view text) {
+    std::ofstream(folder + "/" + name) << text;
+    return Tokenizer::Load(folder + "/tokenizer.json").value().end_token();
+  };
+  EXPECT_EQ(Tokenizer::Load(folder).status().code(), absl::StatusCode::kNotFound);
+  EXPECT_EQ(end_after("tokenizer.json", "\xef\xbb\xbf" + std::string(kBpe)), 7);
+  EXPECT_EQ(end_after("config.json", "something else"), 7);
+  EXPECT_EQ(end_after("config.json", R"({"eos_token_id": 2})"), 7);
+  EXPECT_EQ(end_after("config.json", R"({"eos_token_id": [8, 7]})"), 8);
+  EXPECT_EQ(end_after("special_tokens_map.json", R"({"eos_token": {"content": "b"}})"), 1);
+  EXPECT_EQ(end_after("tokenizer_config.json", R"({"eos_token": "a", "sep_token": "ab"})"), 0);
+  EXPECT_EQ(end_after("tokenizer_config.json", R"({"eos_token": "<gone>"})"), std::nullopt);
+  std::ofstream(folder + "/tokenizer_config.json") << "{";
+  EXPECT_THAT(Tokenizer::Load(folder), FailsWith(HasSubstr("tokenizer_config.json is not a JSON")));
+
+  const Tokenizer bert = Parsed(kWordPiece);
+  EXPECT_EQ(bert.end_token(), 1);
+  EXPECT_EQ(bert.mask_token(), 4);
+  EXPECT_EQ(bert.TokenText(4), "[MASK]");
+  EXPECT_EQ(bert.vocab_size(), 5);
+  EXPECT_NE(bert.fingerprint(), Parsed(kBpe).fingerprint());
+}
+
+TEST(TokenizerTest, RefusesByNameWhatItDoesNotImplement) {
+  const auto refused = [](std::string_view json, std::string_view from, const std::string& to,
+                          const std::string& message) {
+    const auto result = Tokenizer::Parse(absl::StrReplaceAll(json, {{from, to}}), "t.json");
+    EXPECT_THAT(result, FailsWith(AllOf(StartsWith("t.json: "), HasSubstr(message))));
+    EXPECT_EQ(result.status().code(), absl::StatusCode::kInvalidArgument);
+  };
+  refused(kBpe, "BPE", "Unigram", R"(model is "Unigram", which is not implemented)");
+  refused(kBpe, R"(fallback": false)", R"(fallback": true)", "model.byte_fallback is true");
+  refused(kBpe, "null", "0.1", "model.dropout is set");
+  refused(kBpe, R"(suffix": "")", R"(suffix": "</w>")", R"(model.end_of_word_suffix is "</w>")");
+  refused(kBpe, "NFC", "NFKC", R"(normalizer is "NFKC")");
+  refused(kBpe, "Digits", "Metaspace", R"(pre_tokenizer.pretokenizers[0] is "Metaspace")");
+  refused(kBpe, R"("Digits")", R"("Split", "behavior": "Isolated", "pattern": {"Regex": "a+"})",
+          R"(pre_tokenizer.pretokenizers[0].pattern is "a+")");
+  refused(kBpe, R"("ByteLevel", )", R"("Digits", )", "pre_tokenizer has no ByteLevel step");
+  refused(kBpe, R"("ByteLevel"})", R"("CTC"})", R"(decoder is "CTC")");
+  refused(kBpe, "TemplateProcessing", "Mine", R"(post_processor is "Mine")");
+  refused(kWordPiece, "BertPreTokenizer", "Whitespace", R"(pre_tokenizer is "Whitespace")");
+
+  refused(kBpe, "a b", "b a", R"(model.merges[0] needs the token "ba")");
+  refused(kBpe, R"("b": 1)", R"("b": 0)", "model.vocab.b has the id 0 of another token");
+  refused(kBpe, R"("b": 1)", R"("b": 4294967297)", "model.vocab.b must be a whole number from 0");
+  refused(kBpe, "[7]", "[9]", "post_processor.special_tokens.E.ids[0] is no token's id");
+  refused(kBpe, "<end>", std::string(5000, 'x'), "added_tokens[1] is over 4096 bytes long");
+  refused(kBpe, "null", std::string(100'000, '['), "nested over 16 deep");
+  refused(kBpe, "null", "nil", "the file is not JSON: parse error at line 12");
+  refused(kWordPiece, R"("[UNK]": 0,)", "", R"(model.unk_token needs the token "[UNK]")");
+  refused("[]", "x", "x", "the file must be an object");
+  refused("{}", "x", "x", "model is missing");
+}
+
+// Mostly swaps whole values, so that the result is still JSON and gets past the parser.
+std::string Mutated(std::string json, std::mt19937& random) {
+  const std::vector<std::string> values = {"null",
+                                           "true",
+                                           "false",
+                                           "0",
+                                           "-1",
+                                           "3",
+                                           "1e99",
+                                           "16777215",
+                                           "[]",
+                                           "{}",
+                                           "[[]]",
+                                           R"("")",
+                                           R"(" ")",
+                                           R"("a")",
+                                           R"("\u0000")",
+                                           R"("\u0301")",
+                                           R"("Sequence")",
+                                           R"("ByteLevel")",
+                                           R"("BPE")",
+                                           R"("WordPiece")",
+                                           R"("Split")",
+                                           R"("content")",
+                                           R"("rstrip")",
+                                           R"("unk_token")"};
+  for (unsigned count = 1 + random() % 2; count > 0; --count) {
+    const size_t at = random() % json.size();
+    const size_t start = json.find_first_not_of(" \n", json.find_first_of(":,[{", at) + 1);
+    if (random() % 8 == 0 || start == std::string::npos) {
+      json[at] = static_cast<char>(random());
+    } else {
+      json.replace(start, json.find_first_of(":,]}", start) - start,
+                   values[random() % values.size()]);
+    }
+  }
+  return json;
+}
+
+TEST(TokenizerTest, SurvivesAFuzzer) {
+  std::mt19937 random(1);
+  const std::string text = std::string("ab  abab <end> a[MASK] e\u0301 12, 中") + '\0' + " a";
+  int accepted = 0;
+  for (int round = 0; round < 6000; ++round) {
+    const std::string json = Mutated(std::string(round % 2 ? kBpe : kWordPiece), random);
+    SCOPED_TRACE(json);
+    const absl::StatusOr<Tokenizer> tokenizer = Tokenizer::Parse(json, "t.json");
+    if (!tokenizer.ok()) {
+      ASSERT_EQ(tokenizer.status().code(), absl::StatusCode::kInvalidArgument);
+      continue;
+    }
+    ++accepted;
+    ASSERT_OK_AND_ASSIGN(const Ids ids, tokenizer->Encode(text, true));
+    for (const TokenId id : ids) ASSERT_TRUE(tokenizer->TokenText(id)) << id;
+    ASSERT_OK(tokenizer->Encode(tokenizer->Decode(ids, false), false));
+
+    const size_t cut = tokenizer->LastCut(text.substr(0, random() % text.size()));
+    Ids parts;
+    ASSERT_OK(tokenizer->Append(text.substr(0, cut), parts));
+    ASSERT_OK(tokenizer->Append(text.substr(cut), parts));
+    ASSERT_EQ(parts, tokenizer->Encode(text, false).value());
+    ASSERT_LT(tokenizer->LastCut(json), json.size());
+  }
+  EXPECT_GT(accepted, 500);
+}
+
+}  // namespace
+}  // namespace lockstep
