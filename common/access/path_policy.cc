@@ -21,7 +21,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kMaxLinks = 40;  // As many as Linux follows.
+constexpr size_t kMaxPaths = 2048;  // More than any valid job has.
+constexpr int kMaxLinks = 40;       // As many as Linux follows.
 constexpr std::string_view kWildcards = "*?[";
 
 // std::filesystem::weakly_canonical would stop at a link whose target is yet to be created, and
@@ -188,8 +189,13 @@ absl::Status PathPolicy::Check(const std::string& path, bool written) const {
 absl::Status CheckJobPaths(const v1::JobSpec& job, const PathPolicy& policy) {
   if (!policy.confines()) return absl::OkStatus();
   v1::JobSpec copy = job;
+  const std::vector<JobPath> paths = JobPaths(copy);
+  if (paths.size() > kMaxPaths) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the job has ", paths.size(), " paths; the limit is ", kMaxPaths));
+  }
   int files_seen = 0;
-  for (const JobPath& entry : JobPaths(copy)) {
+  for (const JobPath& entry : paths) {
     if (entry.path->empty()) continue;  // Validation has the better words for it.
     const absl::Status status = Survey(policy, entry.written, files_seen).Run(*entry.path);
     if (!status.ok()) return {status.code(), absl::StrCat(entry.field, ": ", status.message())};

@@ -17,9 +17,11 @@ namespace lockstep {
 // the thread that started it ends, however that happens. Not thread-safe.
 class Subprocess {
  public:
-  // `command[0]` is a path. The descriptors become the child's standard output and error.
-  static absl::StatusOr<std::unique_ptr<Subprocess>> Start(const std::vector<std::string>& command,
-                                                           int output = 1, int errors = 2);
+  // `command[0]` is a path. The descriptors become the child's standard output and error. Its
+  // environment is this process's, changed by the `NAME=VALUE` of `settings`.
+  static absl::StatusOr<std::unique_ptr<Subprocess>> Start(
+      const std::vector<std::string>& command, int output = 1, int errors = 2,
+      const std::vector<std::string>& settings = {});
 
   Subprocess(const Subprocess&) = delete;
   Subprocess& operator=(const Subprocess&) = delete;

@@ -27,8 +27,8 @@ Request About(const std::string& id) {
 }  // namespace
 
 struct Client::Connection {
-  explicit Connection(const Address& controller)
-      : address(controller), stub(NewChannel(controller)) {}
+  Connection(const Address& controller, const ClientCredentials& shown)
+      : address(controller), credentials(shown), stub(NewChannel(controller, shown)) {}
 
   absl::Status Explain(const grpc::Status& result) const {
     absl::Status status = FromGrpc(result);
@@ -36,8 +36,10 @@ struct Client::Connection {
         !absl::IsCancelled(status)) {
       return status;
     }
+    const std::string_view advice = TlsAdvice(status, credentials);
     return absl::UnavailableError(absl::StrCat("no answer from a controller at ",
-                                               address.ToString(), ": ", status.message()));
+                                               address.ToString(), ": ", advice,
+                                               advice.empty() ? "" : ": ", status.message()));
   }
 
   template <typename Request, typename Response>
@@ -52,10 +54,12 @@ struct Client::Connection {
   }
 
   Address address;
+  ClientCredentials credentials;
   Stub stub;
 };
 
-Client::Client(const Address& controller) : connection_(std::make_unique<Connection>(controller)) {}
+Client::Client(const Address& controller, const ClientCredentials& credentials)
+    : connection_(std::make_unique<Connection>(controller, credentials)) {}
 
 Client::~Client() = default;
 

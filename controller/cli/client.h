@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "common/access/credentials.h"
 #include "common/rpc/address.h"
 #include "lockstep/v1/controller.pb.h"
 
@@ -14,7 +15,7 @@ namespace lockstep {
 // Thread-safe. A controller that cannot be reached is an error that names its address.
 class Client {
  public:
-  explicit Client(const Address& controller);
+  explicit Client(const Address& controller, const ClientCredentials& credentials = {});
   ~Client();
 
   absl::StatusOr<v1::Job> Submit(const v1::SubmitJobRequest& request) const;

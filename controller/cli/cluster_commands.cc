@@ -18,7 +18,8 @@ namespace {
 
 absl::StatusOr<std::unique_ptr<Client>> Connect(const ClusterOptions& options) {
   ASSIGN_OR_RETURN(const Address address, ParseAddress("--controller", options.controller));
-  return std::make_unique<Client>(address);
+  ASSIGN_OR_RETURN(const ClientCredentials credentials, options.access.Load(address));
+  return std::make_unique<Client>(address, credentials);
 }
 
 void Print(const ClusterOptions& options, const google::protobuf::Message& message,

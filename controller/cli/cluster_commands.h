@@ -4,6 +4,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "common/access/flags.h"
 #include "common/rpc/address.h"
 
 namespace lockstep {
@@ -11,6 +12,7 @@ namespace lockstep {
 // Each command reads the fields that it has flags for.
 struct ClusterOptions {
   std::string controller{kDefaultControllerAddress};
+  ClientFlags access;
   bool json = false;
   std::string id;
   std::string job_file;

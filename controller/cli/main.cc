@@ -44,6 +44,7 @@ void AddClusterCommands(CommandLine& line, ClusterOptions& options) {
         .FromEnvironment("LOCKSTEP_CONTROLLER")
         .Flag("--json", options.json, kJsonHelp)
         .Action([&options, run] { return run(options); });
+    options.access.AddTo(command);
     return command;
   };
   const auto add_for_job = [&](const std::string& name, const std::string& summary,

@@ -1,6 +1,7 @@
 // lockstep-controller: queues jobs, gives them workers, and steers them step by step.
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/resource.h>
 
 #include <cerrno>
 #include <filesystem>
@@ -12,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/synchronization/notification.h"
+#include "common/access/flags.h"
 #include "common/base/command_line.h"
 #include "common/base/signals.h"
 #include "common/base/status_macros.h"
@@ -30,7 +32,8 @@ struct Flags {
   std::string worker_timeout = absl::FormatDuration(ControllerOptions().worker_timeout);
   std::string stop_timeout = absl::FormatDuration(ControllerOptions().stop_timeout);
   int max_restarts = ControllerOptions().max_restarts;
-  bool insecure = false;
+  ServerFlags access;
+  PathFlags paths;
   bool quiet = false;
 };
 
@@ -59,15 +62,17 @@ absl::StatusOr<ControllerOptions> ParseOptions(const Flags& flags) {
 }
 
 // One number, because gRPC would settle for any one of a name's addresses.
-absl::StatusOr<Address> ListenAddress(const Flags& flags) {
+absl::StatusOr<Address> ListenAddress(const Flags& flags, const ServerCredentials& credentials) {
   ASSIGN_OR_RETURN(const Address named, ParseAddress("--listen", flags.listen));
   ASSIGN_OR_RETURN(Address address, ResolveAddress(named));
-  if (!IsLoopback(address.host) && !flags.insecure) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "--listen: whoever can reach ", flags.listen,
-        " could run jobs that read and write files as this user; add --insecure to accept that"));
-  }
+  RETURN_IF_ERROR(flags.access.CheckExposure("--listen", address, credentials));
   return address;
+}
+
+absl::StatusOr<PathPolicy> LoadPathPolicy(const Flags& flags) {
+  std::vector<std::string> private_paths = {flags.state_dir, flags.access.tls_key};
+  for (const TokenSource& token : flags.access.tokens) private_paths.push_back(token.file);
+  return flags.paths.Load(private_paths);
 }
 
 absl::StatusOr<Descriptor> LockStateDirectory(const std::string& path) {
@@ -86,9 +91,19 @@ absl::StatusOr<Descriptor> LockStateDirectory(const std::string& path) {
   return lock;
 }
 
+// Each worker holds a connection, and the usual soft limit is 1,024 open files.
+void RaiseFileLimit() {
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 absl::Status Serve(const Flags& flags) {
   ASSIGN_OR_RETURN(const ControllerOptions options, ParseOptions(flags));
-  ASSIGN_OR_RETURN(const Address address, ListenAddress(flags));
+  ASSIGN_OR_RETURN(const ServerCredentials credentials, flags.access.Load());
+  ASSIGN_OR_RETURN(const Address address, ListenAddress(flags, credentials));
+  ASSIGN_OR_RETURN(const PathPolicy paths, LoadPathPolicy(flags));
   const absl::StatusOr<Descriptor> lock = LockStateDirectory(flags.state_dir);
   if (!lock.ok()) {
     return {lock.status().code(),
@@ -96,8 +111,10 @@ absl::Status Serve(const Flags& flags) {
   }
   BlockStopSignals();
   IgnoreWriteSignals();
+  RaiseFileLimit();
   Runtime runtime(options, flags.quiet);
-  ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(address, runtime));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Server> server,
+                   Server::Start(address, runtime, credentials, paths));
   std::cout << kListeningPrefix << server->address().ToString() << '\n' << std::flush;
 
   absl::Notification stop;
@@ -115,7 +132,9 @@ int Main(int argc, char** argv) {
                    "Queues training jobs, gives them workers, and steers them step by step.",
                    R"(Examples:
   lockstep-controller --state-dir ~/.local/state/lockstep
-  lockstep-controller --listen 10.0.0.1:7470 --insecure --state-dir /var/lib/lockstep)");
+  lockstep-controller --listen 0.0.0.0:7470 --state-dir /var/lib/lockstep \
+      --tls-cert head.pem --tls-key head.key --token-file admin.token \
+      --allow-read /data --allow-write /runs)");
   line.root()
       .Option("--listen", flags.listen, "HOST:PORT", "Where to serve; port 0 takes a free one")
       .Option("--state-dir", flags.state_dir, "DIR", "The controller's own folder")
@@ -126,9 +145,10 @@ int Main(int argc, char** argv) {
               "A cancelled job that is stuck this long ends without a save")
       .Option("--max-restarts", flags.max_restarts, 0, 1'000'000,
               "Restarts that a job may make without reaching a new checkpoint")
-      .Flag("--insecure", flags.insecure, "Allow an address that other machines can reach")
       .Flag("--quiet", flags.quiet, "Log only errors")
       .Action([&] { return Serve(flags); });
+  flags.access.AddTo(line.root());
+  flags.paths.AddTo(line.root());
   return line.Run(argc, argv);
 }
 

@@ -4,6 +4,8 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "common/access/credentials.h"
+#include "common/access/path_policy.h"
 #include "common/rpc/address.h"
 
 namespace lockstep {
@@ -14,7 +16,9 @@ class Runtime;
 class Server {
  public:
   // `address` must be numeric, and `runtime` must outlive the result.
-  static absl::StatusOr<std::unique_ptr<Server>> Start(const Address& address, Runtime& runtime);
+  static absl::StatusOr<std::unique_ptr<Server>> Start(const Address& address, Runtime& runtime,
+                                                       const ServerCredentials& credentials = {},
+                                                       const PathPolicy& paths = {});
 
   virtual ~Server() = default;
 
