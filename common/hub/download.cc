@@ -1,0 +1,226 @@
+#include "common/hub/download.h"
+
+#include <fcntl.h>
+#include <openssl/evp.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <system_error>
+#include <vector>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "common/base/progress.h"
+#include "common/base/status_macros.h"
+#include "common/checkpoint/file_system.h"
+
+namespace lockstep {
+namespace {
+
+// Tries in a row that bring nothing new.
+constexpr int kMaxFruitlessTries = 4;
+constexpr absl::Duration kLockPoll = absl::Milliseconds(100);
+constexpr int64_t kSlowestHashBytesPerSecond = 20'000'000;
+
+absl::Status FileError(std::string_view verb, const std::string& path) {
+  const int error = errno;
+  return absl::ErrnoToStatus(error, absl::StrCat("cannot ", verb, " ", path));
+}
+
+// -1 if there is no such file.
+int64_t SizeOf(const std::string& path) {
+  std::error_code ignored;
+  return static_cast<int64_t>(std::filesystem::file_size(path, ignored));
+}
+
+class Download {
+ public:
+  Download(const HubSettings& settings, HubConnection& connection, const ModelCache& cache,
+           const RemoteFile& file)
+      : settings_(settings),
+        connection_(connection),
+        file_(file),
+        blob_(cache.Blob(file.etag)),
+        lock_(cache.Lock(file.etag)),
+        progress_(file.label, file.size, settings.show_progress ? STDERR_FILENO : -1) {}
+
+  absl::Status Run() {
+    if (SizeOf(blob_) == file_.size) return absl::OkStatus();
+    RETURN_IF_ERROR(MakeParents(blob_));
+    RETURN_IF_ERROR(MakeParents(lock_));
+    ASSIGN_OR_RETURN(const Descriptor lock, Lock());
+    if (SizeOf(blob_) == file_.size) return absl::OkStatus();
+    const bool resumed = SizeOf(partial_) > 0;
+    absl::Status status = Attempt();
+    // What an earlier download left may have been the wrong part.
+    if (absl::IsDataLoss(status) && resumed) status = Attempt();
+    return status;
+  }
+
+ private:
+  // Waits for as long as the holder makes progress.
+  absl::StatusOr<Descriptor> Lock() {
+    const absl::Duration patience = 2 * kMaxFruitlessTries * settings_.download_timeout +
+                                    absl::Seconds(file_.size / kSlowestHashBytesPerSecond);
+    int64_t seen = 0;
+    for (absl::Duration idle; idle < patience; idle += kLockPoll) {
+      Descriptor fd(open(lock_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+      if (fd.get() < 0) return FileError("open", lock_);
+      if (flock(fd.get(), LOCK_EX | LOCK_NB) == 0) {
+        // Python's holder may have removed the file as it let go.
+        struct stat held = {};
+        if (fstat(fd.get(), &held) == 0 && held.st_nlink > 0) return fd;
+      } else if (errno != EWOULDBLOCK && errno != EINTR) {
+        return FileError("lock", lock_);
+      }
+      if (const int64_t bytes = BytesOfOthers(); bytes != seen) {
+        progress_.Set(seen = bytes);
+        idle = absl::ZeroDuration();
+      }
+      RETURN_IF_ERROR(connection_.Pause(kLockPoll));
+    }
+    return absl::UnavailableError(absl::StrCat("another process holds ", lock_,
+                                               ", and has downloaded nothing for ",
+                                               absl::FormatDuration(patience)));
+  }
+
+  // huggingface_hub puts a random part in the name of its unfinished file.
+  int64_t BytesOfOthers() const {
+    const std::string folder = std::filesystem::path(blob_).parent_path();
+    int64_t bytes = 0;
+    for (const std::string& name : ListFolder(folder).value_or(std::vector<std::string>())) {
+      if (name.starts_with(file_.etag)) bytes += std::max<int64_t>(SizeOf(folder + "/" + name), 0);
+    }
+    return bytes;
+  }
+
+  absl::Status Attempt() {
+    const Descriptor fd(open(partial_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
+    if (fd.get() < 0) return FileError("create", partial_);
+    absl::Status status = Receive(fd);
+    if (status.ok()) status = Verify();
+    if (absl::IsDataLoss(status) || (!status.ok() && SizeOf(partial_) == 0))
+      unlink(partial_.c_str());
+    RETURN_IF_ERROR(status);
+    if (fsync(fd.get()) != 0) return FileError("write", partial_);
+    return FileSystem::Local().Rename(partial_, blob_);
+  }
+
+  absl::Status Receive(const Descriptor& fd) {
+    int64_t have = std::max<int64_t>(SizeOf(partial_), 0);
+    const HubConnection::Sink write = [&](int64_t offset, std::string_view bytes) {
+      if (offset + std::ssize(bytes) > file_.size) {
+        return absl::DataLossError("the hub sends more bytes than it announced");
+      }
+      while (!bytes.empty()) {
+        const ssize_t count = pwrite(fd.get(), bytes.data(), bytes.size(), offset);
+        if (count < 0 && errno == EINTR) continue;
+        if (count < 0) return FileError("write", partial_);
+        bytes.remove_prefix(count);
+        offset += count;
+      }
+      have = std::max(have, offset);
+      progress_.Set(offset);
+      return absl::OkStatus();
+    };
+    for (int fruitless = 0; have < file_.size;) {
+      const int64_t before = have;
+      const absl::StatusOr<HttpResponse> response = connection_.Get(file_.path, have, write);
+      if (have == file_.size && !absl::IsDataLoss(response.status())) break;
+      absl::Status status = response.status();
+      if (response.ok()) {
+        status = response->status / 100 == 2 ? absl::UnavailableError("the download ends early")
+                                             : HubError(*response);
+      }
+      fruitless = have > before ? 0 : fruitless + 1;
+      if (!absl::IsUnavailable(status) || fruitless == kMaxFruitlessTries) return status;
+      const absl::Duration pause = std::min(settings_.download_timeout / 10, absl::Seconds(1));
+      RETURN_IF_ERROR(connection_.Pause(pause * fruitless));
+    }
+    return absl::OkStatus();
+  }
+
+  // The hub's ETag is a large file's SHA-256 and a small one's Git hash. Some mirrors give the
+  // plain SHA-1, and with any other kind only the size can be checked.
+  absl::Status Verify() const {
+    ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(partial_));
+    const std::string& etag = file_.etag;
+    if (file.size() == file_.size) {
+      const bool hex = etag.find_first_not_of("0123456789abcdef") == std::string::npos;
+      if (!hex || (etag.size() != 40 && etag.size() != 64)) return absl::OkStatus();
+      std::vector<std::string> prefixes = {""};
+      if (etag.size() == 40) prefixes = {absl::StrCat("blob ", file_.size) + '\0', ""};
+      for (const std::string& prefix : prefixes) {
+        ASSIGN_OR_RETURN(const std::string digest,
+                         Digest(etag.size() == 40 ? EVP_sha1() : EVP_sha256(), prefix, file));
+        if (digest == etag) return absl::OkStatus();
+      }
+    }
+    return absl::DataLossError("what was downloaded does not have the hash that the hub gives");
+  }
+
+  absl::StatusOr<std::string> Digest(const EVP_MD* kind, std::string_view prefix,
+                                     const InputFile& file) const {
+    const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> context(EVP_MD_CTX_new(),
+                                                                     EVP_MD_CTX_free);
+    if (context == nullptr || EVP_DigestInit(context.get(), kind) != 1) {
+      return absl::InternalError("OpenSSL cannot compute a hash");
+    }
+    EVP_DigestUpdate(context.get(), prefix.data(), prefix.size());
+    std::vector<char> buffer(size_t{1} << 20);
+    for (int64_t offset = 0; offset < file.size(); offset += std::ssize(buffer)) {
+      const std::span part(buffer.data(), std::min(std::ssize(buffer), file.size() - offset));
+      RETURN_IF_ERROR(file.ReadAt(offset, part));
+      RETURN_IF_ERROR(connection_.Pause(absl::ZeroDuration()));
+      EVP_DigestUpdate(context.get(), part.data(), part.size());
+    }
+    std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
+    unsigned size = 0;
+    EVP_DigestFinal(context.get(), digest.data(), &size);
+    return absl::BytesToHexString({reinterpret_cast<const char*>(digest.data()), size});
+  }
+
+  const HubSettings& settings_;
+  HubConnection& connection_;
+  const RemoteFile& file_;
+  const std::string blob_;
+  const std::string partial_ = blob_ + ".incomplete";
+  const std::string lock_;
+  ProgressBar progress_;
+};
+
+}  // namespace
+
+absl::Status HubError(const HttpResponse& response) {
+  const std::string code = response.Header("x-error-code");
+  if (code == "GatedRepo") {
+    return absl::PermissionDeniedError(
+        "the model is gated; accept its terms on the hub, and set HF_TOKEN");
+  }
+  if (code == "RevisionNotFound") return absl::NotFoundError("the model has no such revision");
+  if (code == "EntryNotFound") return absl::NotFoundError("the model has no such file");
+  if (code == "RepoNotFound" || response.status == 404) {
+    return absl::NotFoundError("the hub has no such model, or it is private and needs HF_TOKEN");
+  }
+  const std::string answer = absl::StrCat("the hub answers with HTTP status ", response.status);
+  if (response.status == 401 || response.status == 403) {
+    return absl::PermissionDeniedError(answer + "; check the name, and HF_TOKEN");
+  }
+  const bool passing = response.status >= 500 || response.status == 408 || response.status == 429;
+  return passing ? absl::UnavailableError(answer) : absl::FailedPreconditionError(answer);
+}
+
+absl::Status DownloadBlob(const HubSettings& settings, HubConnection& connection,
+                          const ModelCache& cache, const RemoteFile& file) {
+  return Download(settings, connection, cache, file).Run();
+}
+
+}  // namespace lockstep

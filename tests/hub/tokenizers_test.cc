@@ -1,0 +1,35 @@
+// Published tokenizers beside the `tokenizers` library, on a megabyte of mixed text and on nearly
+// every character.
+#include <string>
+
+#include "common/hub/hub.h"
+#include "common/tokenizer/tokenizer.h"
+#include "tests/support/folder.h"
+#include "tests/support/peer.h"
+#include "tests/support/status_matchers.h"
+#include "tests/unit/tokenizer/comparison.h"
+
+namespace lockstep {
+namespace {
+
+void Compare(const std::string& model, int vocab_size, const std::string& end_token) {
+  ASSERT_OK_AND_ASSIGN(const HubSnapshot snapshot,
+                       FetchSnapshot(ReadHubSettings(), {.name = model}));
+  ASSERT_OK_AND_ASSIGN(const Tokenizer tokenizer, Tokenizer::Load(snapshot.folder));
+  EXPECT_EQ(tokenizer.vocab_size(), vocab_size);
+  EXPECT_EQ(tokenizer.TokenText(tokenizer.end_token().value_or(-1)), end_token);
+  const std::string cases = NewFolder() + "/cases";
+  RunPeer("tests.unit.tokenizer.reference", {"cases", snapshot.folder + "/tokenizer.json", cases});
+  EXPECT_LT(ExpectSameAsLibrary(tokenizer, cases), 15);
+}
+
+TEST(PublishedTokenizerTest, Gpt2) { Compare("openai-community/gpt2", 50257, "<|endoftext|>"); }
+
+TEST(PublishedTokenizerTest, Bert) { Compare("google-bert/bert-base-uncased", 30522, "[SEP]"); }
+
+TEST(PublishedTokenizerTest, SmolLm2) {
+  Compare("HuggingFaceTB/SmolLM2-135M-Instruct", 49152, "<|im_end|>");
+}
+
+}  // namespace
+}  // namespace lockstep
