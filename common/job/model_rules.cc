@@ -270,6 +270,7 @@ ModelShape ResolveModel(v1::ModelSpec& model, JobProblems& problems) {
       return shape;
   }
   shape.vocabulary = VocabularySize(model);
+  shape.uneven_heads = !model.pretrained().empty();
   shape.blocks =
       model.has_graph() ? GraphChecker(problems).Check(model.graph()) : BuiltInBlocks(model);
   return shape;

@@ -21,10 +21,13 @@ bool Check(const std::string& field, const absl::Status& status, JobProblems& pr
 
 // Why the model cannot be split `tp` ways; empty if it can.
 std::string TensorSplitFault(const ModelShape& shape, int tp) {
-  if (LeavesRemainder(shape.heads, tp)) {
+  const int groups = shape.key_value_heads > 0 ? shape.key_value_heads : shape.heads;
+  const bool even = !shape.uneven_heads || tp > groups;
+  if (even && LeavesRemainder(shape.heads, tp)) {
     return absl::StrFormat("does not divide the %d attention heads", shape.heads);
   }
-  if (LeavesRemainder(shape.key_value_heads, tp) && LeavesRemainder(tp, shape.key_value_heads)) {
+  if (even && LeavesRemainder(shape.key_value_heads, tp) &&
+      LeavesRemainder(tp, shape.key_value_heads)) {
     return absl::StrFormat("neither divides the %d key-value heads nor is a multiple of them",
                            shape.key_value_heads);
   }

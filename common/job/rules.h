@@ -25,6 +25,9 @@ struct ModelShape {
   int key_value_heads = 0;
   int intermediate = 0;
   int positions = 0;
+  // Ranks may get unequal shares of the heads. It wastes time, so it is only for a pretrained
+  // model, whose heads the job cannot choose.
+  bool uneven_heads = false;
   std::optional<Graph> blocks;  // None if they are at fault.
 };
 

@@ -39,6 +39,11 @@ at::Tensor Product(Context& context, const at::Tensor& x, const Parameter& weigh
   return Differentiable(y, x, backward, weight.trainable() || train_bias);
 }
 
+Range SplitInUnits(int64_t total, int64_t unit, int parts, int index) {
+  const Range units = EvenSplit(total / unit, parts, index);
+  return {units.begin * unit, units.end * unit};
+}
+
 }  // namespace
 
 at::Tensor Linear(Context& context, const at::Tensor& x, const Parameter& weight,
@@ -67,8 +72,8 @@ ColumnParallelLinear::ColumnParallelLinear(const BuildContext& build, int64_t in
   std::vector<ParameterShard> weights;
   std::vector<ParameterShard> biases;
   for (const Chunk& chunk : chunks) {
-    const Range part =
-        EvenSplit(chunk.rows.size(), tp_.size() / chunk.copies, tp_.rank() / chunk.copies);
+    const Range part = SplitInUnits(chunk.rows.size(), chunk.unit, tp_.size() / chunk.copies,
+                                    tp_.rank() / chunk.copies);
     const Range rows = {chunk.rows.begin + part.begin, chunk.rows.begin + part.end};
     const auto shard = [&](const char* suffix, Shape shape, double stddev) {
       return ParameterShard{
@@ -105,11 +110,13 @@ at::Tensor ColumnParallelLinear::Gathered(Context& context, const at::Tensor& x)
 }
 
 RowParallelLinear::RowParallelLinear(const BuildContext& build, const std::string& name,
-                                     int64_t inputs, int64_t outputs, const LinearOptions& options)
+                                     int64_t inputs, int64_t outputs, const LinearOptions& options,
+                                     int64_t unit)
     : tp_(build.tp),
-      weight_(&build.Create({{.spec = ShardSpec::Slice(name + ".weight", {outputs, inputs}, 1,
-                                                       EvenSplit(inputs, tp_.size(), tp_.rank())),
-                              .initial = {.stddev = options.stddev}}})),
+      weight_(&build.Create(
+          {{.spec = ShardSpec::Slice(name + ".weight", {outputs, inputs}, 1,
+                                     SplitInUnits(inputs, unit, tp_.size(), tp_.rank())),
+            .initial = {.stddev = options.stddev}}})),
       bias_(options.bias ? &build.Replicated(name + ".bias", {outputs}, {}) : nullptr) {}
 
 at::Tensor RowParallelLinear::operator()(Context& context, const at::Tensor& x) const {

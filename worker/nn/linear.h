@@ -49,6 +49,8 @@ class ColumnParallelLinear {
     Range rows = {0, outputs};
     // So many adjacent ranks compute the same part, as they do for a shared key-value head.
     int copies = 1;
+    // So many adjacent rows stay together, as a head's do.
+    int64_t unit = 1;
   };
 
   // One product for all chunks, whose local parts follow each other in the output.
@@ -76,8 +78,9 @@ class ColumnParallelLinear {
 // Each rank multiplies some of the inputs, and the group sums the products.
 class RowParallelLinear {
  public:
+  // `unit` adjacent inputs stay together.
   RowParallelLinear(const BuildContext& build, const std::string& name, int64_t inputs,
-                    int64_t outputs, const LinearOptions& options = {});
+                    int64_t outputs, const LinearOptions& options = {}, int64_t unit = 1);
 
   // x: [tokens, local inputs] -> [local tokens, outputs]
   at::Tensor operator()(Context& context, const at::Tensor& x) const;

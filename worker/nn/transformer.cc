@@ -10,27 +10,33 @@
 namespace lockstep {
 namespace {
 
+// The query features that stay on one rank: those of a key-value head, unless ranks share that.
+int64_t QueryUnit(const SelfAttention::Options& options, int tp) {
+  return options.head_dim * (tp > options.kv_heads ? 1 : options.heads / options.kv_heads);
+}
+
 std::vector<ColumnParallelLinear::Chunk> InputChunks(const SelfAttention::Options& options,
                                                      int tp) {
   const int64_t kv_heads = options.kv_heads;
-  if (options.heads % kv_heads != 0 || options.heads % tp != 0 ||
-      (kv_heads % tp != 0 && tp % kv_heads != 0)) {
+  if (options.heads % kv_heads != 0 ||
+      (tp > kv_heads && (options.heads % tp != 0 || tp % kv_heads != 0))) {
     throw std::invalid_argument(absl::StrFormat(
         "%d heads and %d key-value heads do not split over tp=%d", options.heads, kv_heads, tp));
   }
   const int copies = std::max(1, tp / static_cast<int>(kv_heads));
   const int64_t query = options.heads * options.head_dim;
   const int64_t key = kv_heads * options.head_dim;
+  const int64_t query_unit = QueryUnit(options, tp);
   const std::vector<std::string>& names = options.input_names;
   if (names.size() == 1) {
     const int64_t all = query + 2 * key;
-    return {{names[0], all, {0, query}},
-            {names[0], all, {query, query + key}, copies},
-            {names[0], all, {query + key, all}, copies}};
+    return {{names[0], all, {0, query}, 1, query_unit},
+            {names[0], all, {query, query + key}, copies, options.head_dim},
+            {names[0], all, {query + key, all}, copies, options.head_dim}};
   }
-  return {{names.at(0), query},
-          {names.at(1), key, {0, key}, copies},
-          {names.at(2), key, {0, key}, copies}};
+  return {{names.at(0), query, {0, query}, 1, query_unit},
+          {names.at(1), key, {0, key}, copies, options.head_dim},
+          {names.at(2), key, {0, key}, copies, options.head_dim}};
 }
 
 at::Tensor Activate(Activation activation, const at::Tensor& x) {
@@ -42,10 +48,11 @@ at::Tensor Activate(Activation activation, const at::Tensor& x) {
 
 SelfAttention::SelfAttention(const BuildContext& build, const Options& options)
     : options_(options),
-      local_kv_heads_(std::max<int64_t>(1, options.kv_heads / build.tp.size())),
+      local_kv_heads_(std::max<int64_t>(
+          1, EvenSplit(options.kv_heads, build.tp.size(), build.tp.rank()).size())),
       input_(build, options.hidden, InputChunks(options, build.tp.size()), options.input),
       output_(build, options.output_name, options.heads * options.head_dim, options.hidden,
-              options.output) {
+              options.output, QueryUnit(options, build.tp.size())) {
   if (options.rotary_positions > 0) {
     rotation_ =
         Rotation::ForPositions(options.rotary_positions,

@@ -11,8 +11,8 @@
 
 namespace lockstep {
 
-// Each rank has some of the heads. The group's size divides `heads`, and divides or is a multiple
-// of `kv_heads`.
+// Each rank has some of the key-value heads, not always equally many, with their query heads. A
+// larger group is a multiple of `kv_heads` and divides `heads`.
 class SelfAttention {
  public:
   struct Options {
