@@ -49,6 +49,12 @@ std::vector<std::string> BlockNames(const v1::ModelSpec& model) {
 
 std::vector<JobPath> JobPaths(v1::JobSpec& job) {
   std::vector<JobPath> paths;
+  // Unless it is absolute it is a hub name, which then stands for its tokenizer too.
+  const std::string& pretrained = job.model().pretrained();
+  const bool on_hub = !pretrained.empty() && !pretrained.starts_with('/');
+  if (!pretrained.empty() && !on_hub) {
+    paths.push_back({"model.pretrained", job.mutable_model()->mutable_pretrained()});
+  }
   for (int i = 0; i < job.data().train_size(); ++i) {
     paths.push_back({absl::StrCat("data.train[", i, "].path"),
                      job.mutable_data()->mutable_train(i)->mutable_path()});
@@ -57,7 +63,8 @@ std::vector<JobPath> JobPaths(v1::JobSpec& job) {
     paths.push_back({absl::StrCat("data.validation[", i, "].path"),
                      job.mutable_data()->mutable_validation(i)->mutable_path()});
   }
-  if (job.data().has_tokenizer() && job.data().tokenizer() != "bytes") {
+  if (job.data().has_tokenizer() && job.data().tokenizer() != "bytes" &&
+      !(on_hub && job.data().tokenizer() == pretrained)) {
     paths.push_back({"data.tokenizer", job.mutable_data()->mutable_tokenizer()});
   }
   if (!job.data().cache_directory().empty()) {

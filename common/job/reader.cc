@@ -30,6 +30,16 @@ std::string AbsolutePath(const fs::path& folder, const std::string& path) {
   return error ? joined : real;
 }
 
+// As in transformers, a folder wins over a hub name.
+void LocatePretrained(const fs::path& folder, v1::JobSpec& job) {
+  const std::string& name = job.model().pretrained();
+  if (name.empty() || name.starts_with('/')) return;
+  std::error_code error;
+  if (name.starts_with('.') || fs::exists(folder / name, error)) {
+    job.mutable_model()->set_pretrained(AbsolutePath(folder, name));
+  }
+}
+
 // Fails only if the text is no job at all; other problems leave what could be read.
 absl::StatusOr<v1::JobSpec> Parse(std::string_view text, const std::string& folder,
                                   JobProblems& problems) {
@@ -47,6 +57,7 @@ absl::StatusOr<v1::JobSpec> Parse(std::string_view text, const std::string& fold
   v1::JobSpec job;
   problems = DecodeDocument(*root, job);
   if (folder.empty()) return job;
+  LocatePretrained(folder, job);
   for (const JobPath& entry : JobPaths(job)) {
     std::string& path = *entry.path;
     const bool relative = !path.empty() && !path.starts_with('/') && !path.starts_with('~');
@@ -94,9 +105,13 @@ absl::StatusOr<v1::JobSpec> ParseJob(std::string_view text, const std::string& f
   return job;
 }
 
-absl::StatusOr<v1::JobSpec> ReadJob(std::string_view text, const std::string& folder) {
+absl::StatusOr<v1::JobSpec> ReadJob(std::string_view text, const std::string& folder,
+                                    const JobPreparation& prepare) {
   JobProblems unreadable;
   ASSIGN_OR_RETURN(v1::JobSpec written, Parse(text, folder, unreadable));
+  if (const absl::Status prepared = prepare ? prepare(written) : absl::OkStatus(); !prepared.ok()) {
+    return unreadable.empty() ? prepared : JobProblemsToStatus(unreadable);
+  }
   JobProblems invalid;
   absl::StatusOr<v1::JobSpec> job = ResolveJob(std::move(written), &invalid);
   if (unreadable.empty()) return job;
@@ -110,11 +125,12 @@ absl::StatusOr<v1::JobSpec> ReadJob(std::string_view text, const std::string& fo
   return JobProblemsToStatus(invalid);
 }
 
-absl::StatusOr<v1::JobSpec> ReadJobFile(const std::string& path) {
+absl::StatusOr<v1::JobSpec> ReadJobFile(const std::string& path, const JobPreparation& prepare) {
   const absl::StatusOr<std::string> text = ReadText(path);
-  absl::StatusOr<v1::JobSpec> job = text.ok() ? ReadJob(*text, FolderOf(path)) : text.status();
+  absl::StatusOr<v1::JobSpec> job =
+      text.ok() ? ReadJob(*text, FolderOf(path), prepare) : text.status();
   if (job.ok()) return job;
-  return absl::InvalidArgumentError(absl::StrCat(path, ": ", job.status().message()));
+  return absl::Status(job.status().code(), absl::StrCat(path, ": ", job.status().message()));
 }
 
 }  // namespace lockstep

@@ -23,6 +23,11 @@ absl::StatusOr<HubSnapshot> PretrainedFolder(const v1::ModelSpec& model,
             : absl::StrCat(name, " is a file; give the folder that holds config.json"));
 }
 
+bool ReadsBytes(const std::string& folder, int vocabulary) {
+  std::error_code error;
+  return vocabulary <= 256 && !std::filesystem::exists(folder + "/tokenizer.json", error);
+}
+
 absl::StatusOr<v1::JobSpec> WithLocalFiles(v1::JobSpec job, const PretrainedFiles& files) {
   const std::string name = job.model().pretrained();
   const bool has_tokenizer = job.data().tokenizer() == name;

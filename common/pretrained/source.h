@@ -23,6 +23,10 @@ struct PretrainedFiles {
 absl::StatusOr<HubSnapshot> PretrainedFolder(const v1::ModelSpec& model,
                                              const PretrainedFiles& files);
 
+// Whether a model's tokens are bytes: its folder has no tokenizer.json, and it has no more than
+// 256.
+bool ReadsBytes(const std::string& folder, int vocabulary);
+
 // The job with a folder of this machine in place of a hub name, in `data.tokenizer` and, if the
 // weights are wanted, in `model.pretrained`. It touches nothing that it does not need.
 absl::StatusOr<v1::JobSpec> WithLocalFiles(v1::JobSpec job, const PretrainedFiles& files);

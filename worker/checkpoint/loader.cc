@@ -6,6 +6,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
+#include "common/job/pretrained_rules.h"
+#include "common/pretrained/config.h"
+#include "common/pretrained/weights.h"
 
 namespace lockstep {
 namespace {
@@ -17,7 +20,8 @@ std::span<char> BytesOf(const at::Tensor& tensor) {
 }
 
 // For another dtype or device: piece by piece, through a host tensor of the stored dtype.
-absl::Status LoadStaged(CheckpointReader& reader, const StateEntry& entry, at::ScalarType stored) {
+template <typename Reader>
+absl::Status LoadStaged(Reader& reader, const StateEntry& entry, at::ScalarType stored) {
   const at::Tensor flat = entry.tensor.detach().view({-1});
   const at::Tensor staging = at::empty({std::min(flat.numel(), kStagingElements)}, stored);
   ShardSpec part = entry.shard;
@@ -34,19 +38,16 @@ absl::Status LoadStaged(CheckpointReader& reader, const StateEntry& entry, at::S
   return absl::OkStatus();
 }
 
-absl::Status Load(CheckpointReader& reader, const StateEntry& entry) {
+template <typename Reader>
+absl::Status Load(Reader& reader, const StateEntry& entry, const std::string& stored_dtype) {
   ASSIGN_OR_RETURN(const std::string_view dtype, CheckedDtype(entry));
-  const v1::CheckpointTensor* tensor = reader.Find(entry.shard.name);
-  if (tensor == nullptr) {
-    return absl::NotFoundError(absl::StrCat("the checkpoint has no tensor ", entry.shard.name));
-  }
-  if (entry.tensor.is_cpu() && tensor->dtype() == dtype) {
+  if (entry.tensor.is_cpu() && stored_dtype == dtype) {
     return reader.Read(entry.shard, BytesOf(entry.tensor));
   }
-  const std::optional<at::ScalarType> stored = ScalarTypeOf(tensor->dtype());
+  const std::optional<at::ScalarType> stored = ScalarTypeOf(stored_dtype);
   if (!stored || at::isFloatingType(*stored) != entry.tensor.is_floating_point()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        entry.shard.name, " is stored as ", tensor->dtype(), ", which does not load as ", dtype));
+    return absl::InvalidArgumentError(absl::StrCat(entry.shard.name, " is stored as ", stored_dtype,
+                                                   ", which does not load as ", dtype));
   }
   return LoadStaged(reader, entry, *stored);
 }
@@ -55,7 +56,23 @@ absl::Status Load(CheckpointReader& reader, const StateEntry& entry) {
 
 absl::Status LoadState(CheckpointReader& reader, std::span<const StateEntry> entries) {
   for (const StateEntry& entry : entries) {
-    if (entry.shard.size() > 0) RETURN_IF_ERROR(Load(reader, entry));
+    if (entry.shard.size() == 0) continue;
+    const v1::CheckpointTensor* tensor = reader.Find(entry.shard.name);
+    if (tensor == nullptr) {
+      return absl::NotFoundError(absl::StrCat("the checkpoint has no tensor ", entry.shard.name));
+    }
+    RETURN_IF_ERROR(Load(reader, entry, tensor->dtype()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LoadPretrained(const v1::ModelSpec& model, std::span<const StateEntry> entries) {
+  ASSIGN_OR_RETURN(const v1::ModelSpec config, ReadModelConfig(model.pretrained()));
+  RETURN_IF_ERROR(JobProblemsToStatus(CheckPretrainedConfig(config, model)));
+  ASSIGN_OR_RETURN(PretrainedWeights weights, PretrainedWeights::Open(model.pretrained(), model));
+  for (const StateEntry& entry : entries) {
+    ASSIGN_OR_RETURN(const std::string dtype, weights.Dtype(entry.shard.name));
+    RETURN_IF_ERROR(Load(weights, entry, dtype));
   }
   return absl::OkStatus();
 }

@@ -1,0 +1,103 @@
+#include "common/job/prepare.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "common/checkpoint/catalog.h"
+#include "common/job/job.h"
+#include "common/job/pretrained_rules.h"
+#include "common/job/reader.h"
+#include "common/job/resolve.h"
+#include "common/pretrained/config.h"
+#include "common/pretrained/source.h"
+#include "google/protobuf/util/message_differencer.h"
+
+namespace lockstep {
+namespace {
+
+absl::Status Refuse(std::string field, std::string message) {
+  return JobProblemsToStatus({{std::move(field), std::move(message)}});
+}
+
+absl::Status InPretrained(const absl::Status& status, std::string_view lead = "") {
+  const std::string message = absl::StrCat(lead, status.message());
+  if (absl::IsNotFound(status) || absl::IsInvalidArgument(status))
+    return Refuse("model.pretrained", message);
+  // UNAVAILABLE would tell a client that the controller is.
+  return absl::FailedPreconditionError("model.pretrained: " + message);
+}
+
+// A controller need not see the folder, or reach the hub, for a job that its client has prepared.
+bool IsPrepared(const v1::JobSpec& job) {
+  if (job.model().kind_case() == v1::ModelSpec::KIND_NOT_SET) return false;
+  const absl::StatusOr<v1::JobSpec> resolved = ResolveJob(job);
+  return resolved.ok() && google::protobuf::util::MessageDifferencer::Equals(*resolved, job);
+}
+
+absl::StatusOr<HubSnapshot> FindFolder(const v1::ModelSpec& model, const HubSettings& hub) {
+  const std::string& name = model.pretrained();
+  const bool on_hub = !name.starts_with('/');
+  if (on_hub && !IsHubName(name)) {
+    return Refuse(
+        "model.pretrained",
+        QuoteForMessage(name) + (name.starts_with('~')
+                                     ? " starts with ~, which only a shell expands"
+                                     : " is neither a hub name nor a folder beside a job file"));
+  }
+  absl::StatusOr<HubSnapshot> snapshot = PretrainedFolder(model, {.hub = hub});
+  if (snapshot.ok()) return snapshot;
+  return InPretrained(snapshot.status(),
+                      on_hub ? QuoteForMessage(name) + " is no folder, and as a hub name: " : "");
+}
+
+bool IsTokenized(const v1::DataSource& source) {
+  if (!source.format().empty()) return source.format() == "megatron";
+  return source.path().ends_with(".bin") || source.path().ends_with(".idx");
+}
+
+absl::Status ChooseTokenizer(const std::string& folder, v1::JobSpec& job) {
+  if (job.data().has_tokenizer()) return absl::OkStatus();
+  std::error_code error;
+  if (std::filesystem::exists(folder + "/tokenizer.json", error)) {
+    job.mutable_data()->set_tokenizer(job.model().pretrained());
+    return absl::OkStatus();
+  }
+  if (ReadsBytes(folder, VocabularySize(job.model())) ||
+      (std::ranges::all_of(job.data().train(), IsTokenized) &&
+       std::ranges::all_of(job.data().validation(), IsTokenized))) {
+    return absl::OkStatus();
+  }
+  return Refuse("data.tokenizer", "is required, since model.pretrained has no tokenizer.json");
+}
+
+}  // namespace
+
+absl::Status PrepareJob(v1::JobSpec& job, const HubSettings& hub) {
+  if (job.model().pretrained().empty() || IsPrepared(job)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const HubSnapshot snapshot, FindFolder(job.model(), hub));
+  const absl::StatusOr<v1::ModelSpec> config = ReadModelConfig(snapshot.folder);
+  if (!config.ok()) return InPretrained(config.status());
+  RETURN_IF_ERROR(JobProblemsToStatus(ApplyPretrainedConfig(*config, *job.mutable_model())));
+  if (!snapshot.commit.empty()) job.mutable_model()->set_revision(snapshot.commit);
+  return ChooseTokenizer(snapshot.folder, job);
+}
+
+absl::StatusOr<v1::JobSpec> ReadPreparedJobFile(const std::string& path, const HubSettings& hub) {
+  return ReadJobFile(path, [&](v1::JobSpec& job) { return PrepareJob(job, hub); });
+}
+
+absl::Status PrefetchWeights(const v1::JobSpec& job, const HubSettings& hub) {
+  const v1::CheckpointSpec& checkpoint = job.checkpoint();
+  if (job.model().pretrained().empty() || !checkpoint.resume_from().empty())
+    return absl::OkStatus();
+  if (!checkpoint.directory().empty()) {
+    // What is wrong with the directory is the controller's to say.
+    const absl::StatusOr<ResumePoint> point = FindResumePoint(checkpoint.directory());
+    if (!point.ok() || point->checkpoint) return absl::OkStatus();
+  }
+  return WithLocalFiles(job, {.hub = hub, .weights = true}).status();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,58 @@
+// Reads any box of any parameter from the safetensors of a Hugging Face folder.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/checkpoint/file_system.h"
+#include "common/topology/shard_spec.h"
+#include "lockstep/v1/job.pb.h"
+
+namespace lockstep {
+
+// Names and shapes are those of Lockstep's parameters. Not thread-safe.
+class PretrainedWeights {
+ public:
+  static constexpr size_t kMaxFiles = 512;
+
+  // `model` is resolved. Fails, naming the tensors, unless the files hold all of its parameters in
+  // their shapes, and nothing else that would change its results.
+  static absl::StatusOr<PretrainedWeights> Open(const std::string& folder,
+                                                const v1::ModelSpec& model);
+
+  // As safetensors spells it. NotFound for a name that is no parameter's.
+  absl::StatusOr<std::string> Dtype(const std::string& name) const;
+
+  // Fills `bytes` with the box's elements, row-major and in the stored dtype, and reads no others.
+  absl::Status Read(const ShardSpec& shard, std::span<char> bytes);
+
+  // Tensor data that Read has taken from the files so far.
+  int64_t bytes_read() const { return bytes_read_; }
+
+ private:
+  struct Stored {
+    size_t file = 0;
+    int64_t offset = 0;
+    std::string dtype;
+    Shape shape;
+    bool transposed = false;
+  };
+  using StoredByName = std::map<std::string, Stored>;
+
+  absl::Status AddFile(const std::string& path, const v1::ModelSpec& model, StoredByName& stored);
+  // Removes what it uses from `stored`. Gives the differences.
+  std::vector<std::string> Match(const v1::ModelSpec& model, StoredByName& stored);
+  bool StartAlike(const Stored& one, const Stored& other) const;
+  absl::Status ReadBox(const Stored& tensor, const Box& box, std::span<char> bytes);
+  absl::Status ReadTransposed(const Stored& tensor, const Box& box, std::span<char> bytes);
+
+  std::vector<InputFile> files_;
+  StoredByName parameters_;
+  int64_t bytes_read_ = 0;
+};
+
+}  // namespace lockstep
