@@ -1,69 +1,39 @@
 #include "worker/comm/fabric.h"
 
-#include <netdb.h>
-#include <netinet/in.h>
-#include <sys/socket.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <system_error>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "common/base/hash.h"
+#include "common/checkpoint/file_system.h"
 #include "torch/csrc/distributed/c10d/PrefixStore.hpp"
 #include "torch/csrc/distributed/c10d/TCPStore.hpp"
+#include "worker/comm/timeline.h"
+#include "worker/comm/watched_group.h"
 
 namespace lockstep {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 // Rank 0 is listening before the others are told to connect, so they need not wait for long.
 constexpr std::chrono::seconds kConnectTimeout{10};
 constexpr std::chrono::seconds kRendezvousTimeout{120};
-
-// TCPStore would listen on every interface, and report a taken port only in prose.
-int Bind(const std::string& host, int port) {
-  const std::string where = absl::StrCat("the rendezvous address ", host, ":", port);
-  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (const int code = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found)) {
-    throw std::runtime_error(absl::StrCat("cannot resolve ", where, ": ", gai_strerror(code),
-                                          "; check --advertise-address"));
-  }
-  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> address(found, freeaddrinfo);
-  const int fd = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  const int on = 1;
-  if (fd >= 0 && setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
-      bind(fd, address->ai_addr, address->ai_addrlen) == 0 && listen(fd, SOMAXCONN) == 0) {
-    return fd;
-  }
-  const int error = errno;
-  if (fd >= 0) close(fd);
-  if (error == EADDRINUSE) throw AddressInUseError(where + " is in use");
-  throw std::runtime_error(absl::StrCat("cannot listen on ", where, ": ",
-                                        std::generic_category().message(error),
-                                        "; check --advertise-address"));
-}
-
-int PortOf(int fd) {
-  sockaddr_in6 address = {};  // IPv4 keeps its port at the same offset.
-  socklen_t size = sizeof address;
-  getsockname(fd, reinterpret_cast<sockaddr*>(&address), &size);
-  return ntohs(address.sin6_port);
-}
+// Counted in tries, so that a worker that was frozen meanwhile does not blame its peer.
+constexpr int kKnocks = 5;
+constexpr std::chrono::seconds kKnockTimeout{1};
 
 }  // namespace
 
 struct Fabric::Rendezvous {
-  Rendezvous(const std::string& host, int port, std::optional<int> listener)
+  Rendezvous(const Address& address, std::optional<int> listener)
       : store(c10::make_intrusive<c10d::TCPStore>(
-            host, c10d::TCPStoreOptions{.port = static_cast<uint16_t>(port),
-                                        .isServer = listener.has_value(),
-                                        .waitWorkers = false,
-                                        .timeout = kConnectTimeout,
-                                        .masterListenFd = listener})) {
+            address.host, c10d::TCPStoreOptions{.port = static_cast<uint16_t>(address.port),
+                                                .isServer = listener.has_value(),
+                                                .waitWorkers = false,
+                                                .timeout = kConnectTimeout,
+                                                .masterListenFd = listener})) {
     // NCCL connects at a group's first operation, to which a peer may come much later.
     store->setTimeout(kCommunicationTimeout);
   }
@@ -71,83 +41,162 @@ struct Fabric::Rendezvous {
   c10::intrusive_ptr<c10d::Store> store;
 };
 
-Fabric::Fabric(Backend& backend, const Mesh& mesh, int rank, std::string key)
-    : backend_(backend), mesh_(mesh), rank_(rank), key_(std::move(key)) {}
+Fabric::Fabric(Backend& backend, const Mesh& mesh, int rank, std::string key, FabricOptions options)
+    : backend_(backend),
+      mesh_(mesh),
+      rank_(rank),
+      key_(std::move(key)),
+      options_(std::move(options)) {}
 
 // A process group's destructor would wait for operations that a failure has left in flight.
-Fabric::~Fabric() { Abort(); }
+Fabric::~Fabric() {
+  if (!aborted_.exchange(true)) AbortGroups();
+}
 
 int Fabric::Listen(const std::string& host, int port) {
-  const int listener = Bind(host, port);
-  port = PortOf(listener);
-  rendezvous_ = std::make_unique<Rendezvous>(host, port, listener);
-  return port;
+  // TCPStore would listen on every interface, and report a taken port only in prose.
+  Address address = {host, port};
+  const int listener = ListenOn(address);
+  rendezvous_ = std::make_unique<Rendezvous>(address, listener);
+  return address.port;
 }
 
 void Fabric::Join(const std::string& host, int port) {
-  try {
-    if (!rendezvous_) rendezvous_ = std::make_unique<Rendezvous>(host, port, std::nullopt);
-  } catch (const c10::Error& error) {
-    throw CommunicationError(
-        absl::StrCat("cannot reach rank 0 at ", host, ":", port,
-                     ", which its --advertise-address sets: ", error.what_without_backtrace()));
+  const Address address = {host, port};
+  {
+    const std::scoped_lock lock(mutex_);
+    store_address_ = address;
   }
+  Rendezvousing([&] {
+    if (!rendezvous_) {
+      Reach(0, address);
+      rendezvous_ = std::make_unique<Rendezvous>(address, std::nullopt);
+    }
+    if (!options_.address.empty() && mesh_.size() > 1) CheckAddresses();
+  });
   for (const Axis axis : {Axis::kWorld, Axis::kTensor, Axis::kData, Axis::kPipeline, Axis::kExpert,
                           Axis::kExpertData}) {
     Group(axis);
   }
 }
 
-void Fabric::Meet(const std::string& name, int count) {
-  const auto deadline = std::chrono::steady_clock::now() + kRendezvousTimeout;
-  std::chrono::microseconds pause(100);
-  for (int64_t present = rendezvous_->store->add(name, 1); present < count;
-       present = rendezvous_->store->add(name, 0)) {
+void Fabric::Rendezvousing(const std::function<void()>& part) {
+  try {
+    if (options_.timeline == nullptr) {
+      part();
+    } else {
+      options_.timeline->Waiting("connecting to the other ranks", part);
+    }
+  } catch (const CommunicationError&) {
+    throw;
+  } catch (const std::bad_alloc&) {
+    throw;
+  } catch (const c10::Error& error) {
+    throw CommunicationError(absl::StrCat("rendezvous failed: ", error.what_without_backtrace()));
+  } catch (const std::exception& error) {
+    throw CommunicationError(absl::StrCat("rendezvous failed: ", error.what()));
+  }
+}
+
+void Fabric::Poll(const std::function<bool()>& done,
+                  const std::function<std::string()>& missing) const {
+  const auto deadline = Clock::now() + kRendezvousTimeout;
+  for (std::chrono::microseconds pause(100);;
+       pause = std::min<std::chrono::microseconds>(2 * pause, std::chrono::milliseconds(20))) {
     if (aborted_) throw CommunicationError("the attempt was ended");
-    if (std::chrono::steady_clock::now() > deadline) {
-      throw CommunicationError(absl::StrCat("only ", present, " of ", count, " ranks came within ",
-                                            kRendezvousTimeout.count(), " s"));
+    if (done()) return;
+    if (Clock::now() > deadline) {
+      throw CommunicationError(
+          absl::StrCat(missing(), " within ", kRendezvousTimeout.count(), " s"));
     }
     std::this_thread::sleep_for(pause);
-    pause = std::min<std::chrono::microseconds>(2 * pause, std::chrono::milliseconds(20));
   }
+}
+
+void Fabric::Meet(const std::string& name, int count) {
+  int64_t present = 0;
+  Poll([&] { return (present = rendezvous_->store->add(name, present == 0 ? 1 : 0)) >= count; },
+       [&] { return absl::StrCat("only ", present, " of ", count, " ranks came"); });
+}
+
+// A peer that has died refuses too. The pauses give the controller time to end the attempt.
+void Fabric::Reach(int peer, const Address& address) const {
+  std::string error;
+  for (int knock = 0; knock < kKnocks; ++knock) {
+    const auto next = Clock::now() + kKnockTimeout;
+    error = Knock(address, kKnockTimeout);
+    if (error.empty()) return;
+    Poll([&] { return Clock::now() >= next; }, [&] { return error; });
+  }
+  throw UnreachableError(absl::StrCat(
+      "cannot reach rank ", peer, " at ", address.ToString(), ": ", error,
+      "; give its worker an --advertise-address that the other workers can connect to"));
+}
+
+// Gloo and NCCL would try an address that leads nowhere for minutes, and could not be aborted.
+// Peers at distances 1, 2, 4, ... include one on another host, without trying every pair.
+void Fabric::CheckAddresses() {
+  c10d::Store& store = *rendezvous_->store;
+  const auto key_of = [&](int rank) { return absl::StrCat(key_, "/address/", rank); };
+  Address own = {options_.address, 0};
+  const Descriptor listener(ListenOn(own));
+  store.set(key_of(rank_), own.ToString());
+  for (int distance = 1; distance < mesh_.size(); distance *= 2) {
+    const int peer = (rank_ + distance) % mesh_.size();
+    Poll([&] { return store.check({key_of(peer)}); },
+         [&] { return absl::StrCat("rank ", peer, " did not come"); });
+    Reach(peer, ParseAddress("--advertise-address", store.get_to_str(key_of(peer))).value());
+  }
+  Meet(absl::StrCat(key_, "/reached"), mesh_.size());
 }
 
 Communicator& Fabric::Group(const std::vector<int>& ranks) {
-  if (const auto found = groups_.find(ranks); found != groups_.end()) return *found->second;
-  std::unique_ptr<Communicator> group = NewSoloCommunicator();
+  if (const auto found = groups_.find(ranks); found != groups_.end()) return found->second.get();
+  Connected made = {NewSoloCommunicator()};
   if (const int size = static_cast<int>(ranks.size()); size > 1) {
     const std::string name = absl::StrCat(key_, "/", Hash(0, absl::StrJoin(ranks, ",")));
-    try {
-      // Connecting cannot be aborted, so it starts only when every member is there.
+    Rendezvousing([&] {
+      // Not all of connecting can be aborted, so it starts only when every member is there.
       Meet(name, size);
-      group =
+      made.group =
           backend_.Connect(c10::make_intrusive<c10d::PrefixStore>(name, rendezvous_->store),
                            static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin()), size);
-    } catch (const c10::Error& error) {
-      throw CommunicationError(absl::StrCat("rendezvous failed: ", error.what_without_backtrace()));
-    } catch (const std::runtime_error& error) {
-      throw CommunicationError(absl::StrCat("rendezvous failed: ", error.what()));
-    }
+    });
   }
+  if (options_.timeline != nullptr)
+    made.watched = WatchGroup(*made.group, ranks, *options_.timeline);
   const std::scoped_lock lock(mutex_);
-  if (aborted_) backend_.Abort({group.get()});
-  return *(groups_[ranks] = std::move(group));
+  if (aborted_) backend_.Abort({made.group.get()});
+  return (groups_[ranks] = std::move(made)).get();
+}
+
+void Fabric::Begin(const char* operation) const {
+  if (options_.timeline != nullptr) options_.timeline->Begin(operation);
 }
 
 bool Fabric::Healthy() {
+  if (aborted_) return false;
   const std::scoped_lock lock(mutex_);
   return !aborted_ && std::ranges::none_of(groups_, [&](const auto& entry) {
-    return backend_.HasFailed(*entry.second);
+    return backend_.HasFailed(*entry.second.group);
   });
 }
 
 void Fabric::Abort() {
-  const std::scoped_lock lock(mutex_);
   if (aborted_.exchange(true)) return;
+  {
+    // A call to the store has no other way out if rank 0, or the peer that it waits for, is frozen.
+    const std::scoped_lock lock(mutex_);
+    if (store_address_) CutConnectionsTo(*store_address_);
+  }
+  AbortGroups();
+}
+
+void Fabric::AbortGroups() {
+  const std::scoped_lock lock(mutex_);
   std::vector<Communicator*> groups;
   groups.reserve(groups_.size());
-  for (const auto& [ranks, group] : groups_) groups.push_back(group.get());
+  for (const auto& [ranks, made] : groups_) groups.push_back(made.group.get());
   backend_.Abort(groups);
 }
 

@@ -2,28 +2,40 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <stdexcept>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "common/topology/mesh.h"
 #include "worker/comm/backend.h"
 #include "worker/comm/communicator.h"
+#include "worker/comm/sockets.h"
 
 namespace lockstep {
 
-class AddressInUseError : public std::runtime_error {
+class Timeline;
+
+// Nothing answers at the address that a peer advertises.
+class UnreachableError : public CommunicationError {
  public:
-  using std::runtime_error::runtime_error;
+  using CommunicationError::CommunicationError;
+};
+
+struct FabricOptions {
+  // Where peers reach this rank. If the ranks give theirs, Join checks that they can.
+  std::string address;
+  // Optional: records what the rank works on and waits for.
+  Timeline* timeline = nullptr;
 };
 
 class Fabric {
  public:
   // `key` is the same for the ranks of an attempt, and differs from that of any other.
-  Fabric(Backend& backend, const Mesh& mesh, int rank, std::string key);
+  Fabric(Backend& backend, const Mesh& mesh, int rank, std::string key, FabricOptions options = {});
   ~Fabric();
 
   // Rank 0 binds the rendezvous address before the others join, and learns the port if it asked for
@@ -41,6 +53,9 @@ class Fabric {
   // `ranks` ascend and include this one. They all ask for their new groups in the same order.
   Communicator& Group(const std::vector<int>& ranks);
 
+  // Names what the rank does from here on, for the job's status.
+  void Begin(const char* operation) const;
+
   // Makes every present and future wait throw CommunicationError. Safe from any thread.
   void Abort();
   // On a GPU, an operation that fails or is aborted just ends, and leaves garbage. Results count
@@ -49,18 +64,33 @@ class Fabric {
 
  private:
   struct Rendezvous;
+  struct Connected {
+    std::unique_ptr<Communicator> group;
+    std::unique_ptr<Communicator> watched;  // Forwards to `group`, if there is a timeline.
 
-  // Waits, abortably, until `count` ranks have come to `name`.
+    Communicator& get() const { return watched ? *watched : *group; }
+  };
+
+  // Runs a part of the rendezvous, whose errors become CommunicationError.
+  void Rendezvousing(const std::function<void()>& part);
+  // Asks until `done`, and can be aborted. `missing` says what has not come in time.
+  void Poll(const std::function<bool()>& done, const std::function<std::string()>& missing) const;
+  // Waits until `count` ranks have come to `name`.
   void Meet(const std::string& name, int count);
+  void Reach(int peer, const Address& address) const;
+  void CheckAddresses();
+  void AbortGroups();
 
   Backend& backend_;
   Mesh mesh_;
   int rank_;
   std::string key_;
+  FabricOptions options_;
   std::unique_ptr<Rendezvous> rendezvous_;
   std::atomic<bool> aborted_ = false;
-  std::mutex mutex_;  // Guards changes to groups_ against other threads.
-  std::map<std::vector<int>, std::unique_ptr<Communicator>> groups_;
+  std::mutex mutex_;  // Guards changes to the rest against other threads.
+  std::optional<Address> store_address_;
+  std::map<std::vector<int>, Connected> groups_;
 };
 
 }  // namespace lockstep

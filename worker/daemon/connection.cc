@@ -5,7 +5,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "common/base/log.h"
 #include "common/rpc/transport.h"
 #include "grpcpp/channel.h"
 #include "lockstep/v1/worker.grpc.pb.h"
@@ -38,10 +37,9 @@ absl::Status Join(v1::WorkerService::Stub& stub, Agent& agent, const std::stop_t
 
 }  // namespace
 
-absl::Status StayConnected(const Address& controller, Agent& agent, bool quiet,
-                           const std::stop_token& stop) {
+absl::Status StayConnected(const Address& controller, Agent& agent, const std::stop_token& stop) {
   const auto say = [&](std::string_view what) {
-    if (!quiet) Log(absl::StrCat(what, " the controller at ", controller.ToString()));
+    agent.Say(absl::StrCat(what, " the controller at ", controller.ToString()));
   };
   v1::WorkerService::Stub stub(NewChannel(controller));
   say("waiting for");
@@ -51,6 +49,7 @@ absl::Status StayConnected(const Address& controller, Agent& agent, bool quiet,
       joined = true;
       say("joined");
     });
+    agent.OnDisconnected();
     if (stop.stop_requested()) return absl::OkStatus();
     if (absl::IsFailedPrecondition(status) || absl::IsUnimplemented(status)) {
       return absl::FailedPreconditionError(absl::StrCat(

@@ -11,7 +11,6 @@ namespace lockstep {
 
 // Carries the agent's reports and assignments, and reconnects for as long as it takes. Returns when
 // stopped, or with an error if whatever answers at the address refuses this worker.
-absl::Status StayConnected(const Address& controller, Agent& agent, bool quiet,
-                           const std::stop_token& stop);
+absl::Status StayConnected(const Address& controller, Agent& agent, const std::stop_token& stop);
 
 }  // namespace lockstep

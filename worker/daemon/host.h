@@ -10,6 +10,9 @@ namespace lockstep {
 
 std::string HostName();
 
+// Whether a numeric address is one that this machine can listen on.
+bool IsOwnAddress(const std::string& host);
+
 // The cores that this process may run on, in ascending order.
 std::vector<int> AllowedCores();
 

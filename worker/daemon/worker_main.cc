@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <optional>
 #include <random>
 #include <thread>
 
@@ -11,22 +12,23 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
-#include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "common/base/command_line.h"
 #include "common/base/log.h"
 #include "common/base/signals.h"
 #include "common/base/status_macros.h"
+#include "common/base/timeout.h"
+#include "common/base/version.h"
 #include "worker/daemon/agent.h"
 #include "worker/daemon/connection.h"
 #include "worker/daemon/host.h"
+#include "worker/daemon/reexecution.h"
 
 namespace lockstep {
 namespace {
 
 constexpr size_t kMaxNameBytes = 128;
 constexpr int kMaxThreads = 1024;
-constexpr absl::Duration kExitGrace = absl::Seconds(5);
 
 struct Flags {
   std::string controller{kDefaultControllerAddress};
@@ -34,6 +36,8 @@ struct Flags {
   int threads = 0;
   std::string name;
   std::string advertise_address;
+  std::string grace_period = absl::FormatDuration(AgentOptions().grace_period);
+  std::string teardown_timeout = absl::FormatDuration(AgentOptions().teardown_timeout);
   bool quiet = false;
 };
 
@@ -53,19 +57,36 @@ absl::Status CheckFlags(const Flags& flags) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<AgentOptions> AgentOptionsOf(const Flags& flags) {
+  AgentOptions options{.quiet = flags.quiet};
+  ASSIGN_OR_RETURN(options.grace_period, ParseTimeout("--grace-period", flags.grace_period));
+  ASSIGN_OR_RETURN(options.teardown_timeout,
+                   ParseTimeout("--teardown-timeout", flags.teardown_timeout));
+  return options;
+}
+
 absl::StatusOr<std::string> AdvertisedAddress(const Flags& flags, const Address& controller) {
   if (!flags.advertise_address.empty()) {
+    const auto refuse = [&](std::string_view why) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("--advertise-address: '", flags.advertise_address, "' ", why));
+    };
     const absl::StatusOr<Address> address = ResolveAddress({flags.advertise_address});
-    if (address.ok() && address->host != "0.0.0.0" && address->host != "::") return address->host;
-    return absl::InvalidArgumentError(absl::StrCat(
-        "--advertise-address: '", flags.advertise_address, "' is not one host's name or number"));
+    if (!address.ok() || address->host == "0.0.0.0" || address->host == "::") {
+      return refuse("is not one host's name or number");
+    }
+    if (!IsOwnAddress(address->host)) {
+      return refuse("is not an address of this machine, so no peer could reach the worker there");
+    }
+    return address->host;
   }
   // A worker may start before the network, or before the controller's name exists.
-  for (bool first = true;; first = false) {
+  for (std::optional<StopSignalWatcher> waiting;; absl::SleepFor(absl::Seconds(1))) {
     absl::StatusOr<std::string> host = LocalHostTowards(controller);
     if (host.ok()) return host;
-    if (first) Log(absl::StrCat("--controller: ", host.status().message(), "; waiting"));
-    absl::SleepFor(absl::Seconds(1));
+    if (waiting) continue;
+    Log(absl::StrCat("--controller: ", host.status().message(), "; waiting"));
+    waiting.emplace([] { std::_Exit(0); });
   }
 }
 
@@ -84,33 +105,42 @@ v1::Worker DescribeSelf(const Flags& flags, const std::string& address, const En
   self.set_core_set(FormatCoreSet(cores));
   self.set_threads(flags.threads);
   for (const std::string& kind : engine.block_kinds()) self.add_block_kinds(kind);
+  self.set_version(kVersion);
+  engine.Describe(self);
   return self;
 }
 
-absl::Status Work(const Flags& flags, const EngineFactory& make_engine) {
+// For a stuck thread or a broken device, which no destructor would get past.
+[[noreturn]] void Abandon(Agent& agent, std::string_view why, const Reexecution& reexecution) {
+  const bool leaving = agent.leaving();
+  agent.Say(absl::StrCat(why, leaving ? "; exiting" : "; re-executing"), /*is_error=*/true);
+  if (leaving) std::_Exit(0);
+  reexecution.Run();
+}
+
+absl::Status Work(const Flags& flags, const EngineFactory& make_engine,
+                  const Reexecution& reexecution) {
   RETURN_IF_ERROR(CheckFlags(flags));
+  ASSIGN_OR_RETURN(const AgentOptions options, AgentOptionsOf(flags));
   ASSIGN_OR_RETURN(const Address controller, ParseAddress("--controller", flags.controller));
-  ASSIGN_OR_RETURN(const std::string address, AdvertisedAddress(flags, controller));
   BlockStopSignals();
   IgnoreWriteSignals();
+  ASSIGN_OR_RETURN(const std::string address, AdvertisedAddress(flags, controller));
   ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine, make_engine({flags.device, address}));
-  Agent agent(*engine, DescribeSelf(flags, address, *engine), flags.quiet);
+  Agent agent(*engine, DescribeSelf(flags, address, *engine), options);
 
+  const std::jthread watchdog([&](const std::stop_token& stop) {
+    if (const auto why = agent.AwaitOverdue(stop)) Abandon(agent, *why, reexecution);
+  });
+  // A second signal does not hurry it: schedulers signal a process, and then its whole group.
+  const StopSignalWatcher watcher([&] { agent.Drain(); });
   absl::Status status;
-  absl::Notification idle;
   std::jthread network([&](const std::stop_token& stop) {
-    status = StayConnected(controller, agent, flags.quiet, stop);
+    status = StayConnected(controller, agent, stop);
     agent.Stop();
   });
-  // Leaving the controller first makes it see a worker that left, not its peers' failures.
-  const StopSignalWatcher watcher([&idle, source = network.get_stop_source()] {
-    source.request_stop();
-    if (idle.WaitForNotificationWithTimeout(kExitGrace)) return;
-    Log("the attempt does not stop; exiting without it");
-    std::_Exit(1);
-  });
-  agent.Run();
-  idle.Notify();
+  if (const absl::Status ran = agent.Run(); !ran.ok()) Abandon(agent, ran.message(), reexecution);
+  network.request_stop();
   network.join();
   return status;
 }
@@ -118,6 +148,7 @@ absl::Status Work(const Flags& flags, const EngineFactory& make_engine) {
 }  // namespace
 
 int WorkerMain(int argc, char** argv, const EngineFactory& make_engine) {
+  const Reexecution reexecution(argc, argv);
   Flags flags;
   CommandLine line("lockstep-worker", "Lends one device to a controller, for job after job.",
                    R"(Examples:
@@ -132,8 +163,12 @@ int WorkerMain(int argc, char** argv, const EngineFactory& make_engine) {
       .Option("--name", flags.name, "NAME", "A label (default: HOST-PID)")
       .Option("--advertise-address", flags.advertise_address, "HOST",
               "Where other workers reach this one (default: its address towards the controller)")
+      .Option("--grace-period", flags.grace_period, "TIME",
+              "After SIGTERM, how long the job has to save before the worker exits")
+      .Option("--teardown-timeout", flags.teardown_timeout, "TIME",
+              "The worker re-executes itself if an attempt takes longer to stop")
       .Flag("--quiet", flags.quiet, "Log only errors")
-      .Action([&] { return Work(flags, make_engine); });
+      .Action([&] { return Work(flags, make_engine, reexecution); });
   if (make_engine.add_commands) make_engine.add_commands(line);
   return line.Run(argc, argv);
 }

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "lockstep/v1/attempt.pb.h"
 #include "lockstep/v1/checkpoint.pb.h"
+#include "lockstep/v1/cluster.pb.h"
 #include "lockstep/v1/metrics.pb.h"
 
 namespace lockstep {
@@ -52,6 +53,8 @@ class Attempt {
   virtual std::optional<v1::Failure> Run(AttemptLink& link) = 0;
   // Makes a Run that waits for its peers return soon. Safe from any thread, at any time.
   virtual void Abort() = 0;
+  // What Run is doing. Safe from any thread, and does not wait for the device.
+  virtual std::optional<v1::Activity> CurrentActivity() { return std::nullopt; }
 };
 
 // A device and the means to train on it.
@@ -63,8 +66,12 @@ class Engine {
   virtual std::string device() const = 0;
   // The kinds of block that `model.graph` can use on this worker.
   virtual std::vector<std::string> block_kinds() const = 0;
+  // Adds the device's name, memory and peak speed.
+  virtual void Describe(v1::Worker& /*self*/) const {}
   // Cheap: the work starts in Run.
   virtual std::unique_ptr<Attempt> NewAttempt(const v1::AttemptSpec& spec) = 0;
+  // After each attempt, gives back what is cached. After an error only a new process can train.
+  virtual absl::Status Reset() { return absl::OkStatus(); }
 };
 
 struct EngineOptions {

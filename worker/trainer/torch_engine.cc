@@ -1,8 +1,6 @@
 #include "worker/trainer/torch_engine.h"
 
 #include <chrono>
-#include <cstdlib>
-#include <iostream>
 #include <mutex>
 #include <ranges>
 #include <utility>
@@ -10,63 +8,45 @@
 #include "ATen/Parallel.h"
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/checkpoint/directory.h"
 #include "common/job/job.h"
 #include "worker/checkpoint/saver.h"
+#include "worker/comm/timeline.h"
 #include "worker/commands.h"
 #include "worker/trainer/errors.h"
+#include "worker/trainer/failures.h"
 #include "worker/trainer/trainer.h"
 
 namespace lockstep {
 namespace {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
 
 // A longer wait for a grant is a pause, which says nothing of the training's speed.
 constexpr std::chrono::seconds kPause{1};
 
 constexpr const char* kBrokenStep = "communication failed or was aborted during the step";
 
-v1::Failure FailureOf(v1::Failure::Reason reason, const char* message) {
-  v1::Failure failure;
-  failure.set_reason(reason);
-  failure.set_message(message);
-  return failure;
-}
-
-template <typename Function>
-std::optional<v1::Failure> Caught(const Function& function) {
-  try {
-    function();
-    return std::nullopt;
-  } catch (const AddressInUseError& error) {
-    return FailureOf(v1::Failure::REASON_ADDRESS_IN_USE, error.what());
-  } catch (const CommunicationError& error) {
-    return FailureOf(v1::Failure::REASON_COMMUNICATION, error.what());
-  } catch (const DamagedCheckpointError& error) {
-    return FailureOf(v1::Failure::REASON_CHECKPOINT_DAMAGED, error.what());
-  } catch (const c10::DistError& error) {
-    return FailureOf(v1::Failure::REASON_COMMUNICATION, error.what_without_backtrace());
-  } catch (const c10::Error& error) {
-    return FailureOf(v1::Failure::REASON_FATAL, error.what_without_backtrace());
-  } catch (const std::bad_alloc&) {
-    return FailureOf(v1::Failure::REASON_FATAL, "out of memory");
-  } catch (const std::exception& error) {
-    return FailureOf(v1::Failure::REASON_FATAL, error.what());
-  } catch (...) {
-    return FailureOf(v1::Failure::REASON_FATAL, "a block threw something that is no exception");
-  }
-}
-
 class TorchAttempt final : public Attempt {
  public:
-  TorchAttempt(v1::AttemptSpec spec, Backend& backend, const BlockRegistry& registry)
-      : spec_(std::move(spec)), backend_(backend), registry_(registry) {}
+  TorchAttempt(v1::AttemptSpec spec, Backend& backend, const BlockRegistry& registry,
+               const EngineOptions& options)
+      : spec_(std::move(spec)),
+        backend_(backend),
+        registry_(registry),
+        options_(options),
+        timeline_(backend.device()) {}
 
   std::optional<v1::Failure> Run(AttemptLink& link) override {
-    std::optional<v1::Failure> failure = Caught([&] {
+    return Caught([&] {
+      timeline_.BeginStep(0, "loading");
       at::set_num_threads(std::max(1, spec_.threads()));
       Fabric fabric(backend_, JobMesh(spec_.job()), spec_.rank(),
-                    absl::StrCat(spec_.job_id(), "/", spec_.attempt()));
+                    absl::StrCat(spec_.job_id(), "/", spec_.attempt()),
+                    {options_.address, &timeline_});
       Expose(&fabric);
       const absl::Cleanup hide = [&] { Expose(nullptr); };
       if (spec_.rank() == 0) {
@@ -74,14 +54,28 @@ class TorchAttempt final : public Attempt {
         link.ReportListening();
       }
       fabric.Join(spec_.rendezvous_host(), spec_.rendezvous_port());
-      Train(fabric, link);
+      try {
+        Train(fabric, link);
+      } catch (const CommunicationError&) {
+        throw;
+      } catch (const std::exception& error) {
+        // A failed NCCL operation leaves garbage, over which anything after it may trip.
+        if (fabric.Healthy()) throw;
+        throw CommunicationError(absl::StrCat(kBrokenStep, ", and then: ", error.what()));
+      }
     });
-    if (const auto broken = Caught([&] { backend_.ReleaseMemory(); })) {
-      // Only a new process clears a CUDA error, and this one would fail every job that it took.
-      std::cerr << "exiting, because the device is unusable: " << broken->message() << "\n";
-      std::_Exit(1);
-    }
-    return failure;
+  }
+
+  std::optional<v1::Activity> CurrentActivity() override {
+    std::optional<Timeline::Activity> now;
+    // A broken device throws here too, but that is for the training thread to report.
+    if (Caught([&] { now = timeline_.Now(); }) || !now) return std::nullopt;
+    v1::Activity activity;
+    activity.set_step(now->step);
+    activity.set_operation(now->operation);
+    activity.set_waiting(now->waiting);
+    activity.set_seconds(Seconds(Clock::now() - now->since).count());
+    return activity;
   }
 
   void Abort() override {
@@ -108,28 +102,38 @@ class TorchAttempt final : public Attempt {
 
     // On a GPU a step is read only after the next has been queued, so the device never runs dry.
     std::optional<StepOutcome> unread;
+    Seconds unread_grant_wait{};
     const auto report = [&] {
       if (!unread) return;
       unread->finished().Wait();
       if (!fabric.Healthy()) throw CommunicationError(kBrokenStep);
       v1::StepMetrics metrics = std::exchange(unread, std::nullopt).value().Read();
       metrics.set_peak_memory_mib(static_cast<double>(backend_.PeakMemoryBytes()) / (1 << 20));
+      metrics.set_busy_seconds(timeline_.TakeBusySeconds(metrics.step()));
+      metrics.set_grant_wait_seconds(unread_grant_wait.count());
       link.ReportStep(metrics);
     };
     Marker started(fabric.device());
-    for (int step = trainer.state().step + 1;; ++step) {
+    const int first = trainer.state().step + 1;
+    for (int step = first;; ++step) {
+      timeline_.BeginStep(step, "starting the step");
       if (!link.IsGranted(step)) report();
-      const auto asked = std::chrono::steady_clock::now();
-      const std::optional<StepOrder> order = link.AwaitGrant(step);
+      const Clock::time_point asked = Clock::now();
+      std::optional<StepOrder> order;
+      timeline_.Waiting("waiting for the controller", [&] { order = link.AwaitGrant(step); });
       if (!order) return;
-      if (std::chrono::steady_clock::now() - asked > kPause) started = Marker(fabric.device());
+      const Seconds waited = Clock::now() - asked;
+      if (step == first || waited > kPause) started = Marker(fabric.device());
 
       StepOutcome outcome = trainer.Step(started, order->evaluate);
       started = outcome.finished();
       report();
       unread = std::move(outcome);
+      // The first grant waits for the other ranks to load.
+      unread_grant_wait = step == first ? Seconds::zero() : waited;
       if (started.reached()) report();
       if (order->save) {
+        timeline_.Begin("saving");
         saver.Save(step, trainer.state().samples, trainer.EntriesToSave(),
                    [&](v1::SaveResult result) {
                      if (!fabric.Healthy()) result.set_error(kBrokenStep);
@@ -142,6 +146,8 @@ class TorchAttempt final : public Attempt {
   v1::AttemptSpec spec_;
   Backend& backend_;
   const BlockRegistry& registry_;
+  const EngineOptions& options_;
+  Timeline timeline_;
   std::mutex mutex_;
   Fabric* fabric_ = nullptr;
   bool aborted_ = false;
@@ -149,8 +155,10 @@ class TorchAttempt final : public Attempt {
 
 class TorchEngine final : public Engine {
  public:
-  TorchEngine(std::unique_ptr<Backend> backend, BlockRegistry registry)
-      : backend_(std::move(backend)), registry_(std::move(registry)) {}
+  TorchEngine(std::unique_ptr<Backend> backend, BlockRegistry registry, EngineOptions options)
+      : backend_(std::move(backend)),
+        registry_(std::move(registry)),
+        options_(std::move(options)) {}
 
   std::string device() const override { return backend_->device().str(); }
 
@@ -159,13 +167,33 @@ class TorchEngine final : public Engine {
     return {names.begin(), names.end()};
   }
 
+  void Describe(v1::Worker& self) const override {
+    const DeviceInfo info = backend_->Describe();
+    self.set_device_name(Printable(info.name));
+    self.set_memory_bytes(info.memory_bytes);
+    // Only the controller knows how many threads a job will get, so a CPU's figure is for one.
+    const int sharers = backend_->device().is_cpu() ? at::get_num_threads() : 1;
+    for (const auto& [precision, dtype] :
+         {std::pair("fp32", at::kFloat), {"bf16", at::kBFloat16}, {"fp16", at::kHalf}}) {
+      const double flops = backend_->PeakFlops(dtype) / sharers;
+      if (flops > 0) (*self.mutable_peak_flops())[precision] = flops;
+    }
+  }
+
   std::unique_ptr<Attempt> NewAttempt(const v1::AttemptSpec& spec) override {
-    return std::make_unique<TorchAttempt>(spec, *backend_, registry_);
+    return std::make_unique<TorchAttempt>(spec, *backend_, registry_, options_);
+  }
+
+  absl::Status Reset() override {
+    const std::optional<v1::Failure> broken = Caught([&] { backend_->ReleaseMemory(); });
+    return broken ? absl::InternalError("the device is unusable: " + broken->message())
+                  : absl::OkStatus();
   }
 
  private:
   std::unique_ptr<Backend> backend_;
   BlockRegistry registry_;
+  EngineOptions options_;
 };
 
 }  // namespace
@@ -180,7 +208,7 @@ EngineFactory TorchEngineFactory(BlockRegistry registry) {
           absl::StrCat("--device ", options.device, ": ", failure->message()));
     }
     RETURN_IF_ERROR(backend.status());
-    return std::make_unique<TorchEngine>(*std::move(backend), registry);
+    return std::make_unique<TorchEngine>(*std::move(backend), registry, options);
   };
   factory.add_commands = [registry = std::move(registry)](CommandLine& line) {
     AddWorkerCommands(line, registry);

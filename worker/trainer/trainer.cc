@@ -112,6 +112,7 @@ at::Tensor Trainer::SumOnce(const Tensors& terms) const {
 
 StepOutcome::Figures Trainer::Train() {
   const int batch_size = job_.training().global_batch_size();
+  fabric_.Begin("reading data");
   const Batch batch =
       ReadBatch(job_, *training_data_, {state_.samples, state_.samples + batch_size},
                 coordinate_.dp, fabric_.device());
@@ -135,11 +136,13 @@ StepOutcome::Figures Trainer::Train() {
   options.auxiliary_gradient = loss_scale / batch_size;
   options.gradient_ready = [&](const Parameter& parameter) { reducer_.MarkReady(parameter); };
   if (tracing) options.computed = std::bind_front(&Trace::Record, &trace_);
+  fabric_.Begin("forward and backward");
   reducer_.BeginStep();
   const RunResult result =
       RunPlan(training_plan_, model_, fabric_.Group(Axis::kPipeline), batch.slices, options);
 
   const Marker backward_done(fabric_.device());
+  fabric_.Begin("optimizer");
   reducer_.Finish();
   const at::Tensor sums =
       at::stack({SumOnce(result.values) / targets(), SumOnce(result.auxiliary_losses) / batch_size,
@@ -164,6 +167,7 @@ StepOutcome::Figures Trainer::Train() {
 }
 
 at::Tensor Trainer::Evaluate() {
+  fabric_.Begin("evaluation");
   const at::Tensor sums = at::stack({SumOnce({}), SumOnce({})});
   const int64_t size = validation_data_->size();
   for (int64_t first = 0; first < size; first += job_.training().global_batch_size()) {
@@ -187,6 +191,7 @@ StepOutcome Trainer::Step(const Marker& started, bool evaluate) {
   StepOutcome::Figures figures = Train();
   const Marker updated(fabric_.device());
   if (evaluate && validation_data_->size() > 0) figures.validation_loss = Evaluate();
+  fabric_.Begin("finishing the step");
   return {job_, state_.step, figures, started, updated};
 }
 

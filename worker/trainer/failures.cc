@@ -1,0 +1,66 @@
+#include "worker/trainer/failures.h"
+
+#include <string>
+#include <string_view>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "worker/comm/fabric.h"
+#include "worker/trainer/errors.h"
+
+namespace lockstep {
+namespace {
+
+// libtorch's CPU allocator has no exception of its own, and says only this.
+constexpr std::string_view kHostMemoryIsOut = "can't allocate memory";
+
+v1::Failure FailureOf(v1::Failure::Reason reason, std::string_view message) {
+  v1::Failure failure;
+  failure.set_reason(reason);
+  failure.set_message(message);
+  return failure;
+}
+
+v1::Failure OutOfMemory(std::string_view details) {
+  return FailureOf(v1::Failure::REASON_FATAL,
+                   absl::StrCat("out of memory; lower training.micro_batch_size, or set "
+                                "training.recompute: ",
+                                details));
+}
+
+// Memory also runs out inside a collective, and would do so again.
+v1::Failure UnlessOutOfMemory(v1::Failure::Reason reason, std::string_view message) {
+  return absl::StrContains(message, kHostMemoryIsOut) ? OutOfMemory(message)
+                                                      : FailureOf(reason, message);
+}
+
+}  // namespace
+
+std::optional<v1::Failure> Caught(const std::function<void()>& function) {
+  try {
+    function();
+    return std::nullopt;
+  } catch (const AddressInUseError& error) {
+    return FailureOf(v1::Failure::REASON_ADDRESS_IN_USE, error.what());
+  } catch (const UnreachableError& error) {
+    return FailureOf(v1::Failure::REASON_UNREACHABLE, error.what());
+  } catch (const CommunicationError& error) {
+    return UnlessOutOfMemory(v1::Failure::REASON_COMMUNICATION, error.what());
+  } catch (const DamagedCheckpointError& error) {
+    return FailureOf(v1::Failure::REASON_CHECKPOINT_DAMAGED, error.what());
+  } catch (const c10::OutOfMemoryError& error) {
+    return OutOfMemory(error.what_without_backtrace());
+  } catch (const c10::DistError& error) {
+    return FailureOf(v1::Failure::REASON_COMMUNICATION, error.what_without_backtrace());
+  } catch (const c10::Error& error) {
+    return UnlessOutOfMemory(v1::Failure::REASON_FATAL, error.what_without_backtrace());
+  } catch (const std::bad_alloc& error) {
+    return OutOfMemory(error.what());
+  } catch (const std::exception& error) {
+    return FailureOf(v1::Failure::REASON_FATAL, error.what());
+  } catch (...) {
+    return FailureOf(v1::Failure::REASON_FATAL, "a block threw something that is no exception");
+  }
+}
+
+}  // namespace lockstep
