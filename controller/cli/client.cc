@@ -100,8 +100,18 @@ absl::StatusOr<v1::ListJobsResponse> Client::ListJobs() const {
   return all;
 }
 
-absl::StatusOr<v1::ListWorkersResponse> Client::ListWorkers() const {
-  return connection_->Call(&Stub::ListWorkers, v1::ListWorkersRequest());
+absl::StatusOr<v1::ListJobsResponse> Client::ListJobs(const v1::ListJobsRequest& request) const {
+  return connection_->Call(&Stub::ListJobs, request);
+}
+
+absl::StatusOr<v1::ListWorkersResponse> Client::ListWorkers(
+    const v1::ListWorkersRequest& request) const {
+  return connection_->Call(&Stub::ListWorkers, request);
+}
+
+absl::StatusOr<v1::ListMetricsResponse> Client::ListMetrics(
+    const v1::ListMetricsRequest& request) const {
+  return connection_->Call(&Stub::ListMetrics, request);
 }
 
 absl::StatusOr<v1::Job> Client::Watch(

@@ -26,7 +26,11 @@ class Client {
   absl::StatusOr<v1::Job> Save(const std::string& id) const;
   // Every page.
   absl::StatusOr<v1::ListJobsResponse> ListJobs() const;
-  absl::StatusOr<v1::ListWorkersResponse> ListWorkers() const;
+  // One page each.
+  absl::StatusOr<v1::ListJobsResponse> ListJobs(const v1::ListJobsRequest& request) const;
+  absl::StatusOr<v1::ListWorkersResponse> ListWorkers(
+      const v1::ListWorkersRequest& request = {}) const;
+  absl::StatusOr<v1::ListMetricsResponse> ListMetrics(const v1::ListMetricsRequest& request) const;
 
   // Shows each update to `keep_watching`, until it gives false or the job has ended. Gives the
   // last.

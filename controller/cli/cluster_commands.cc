@@ -1,13 +1,18 @@
 #include "controller/cli/cluster_commands.h"
 
+#include <unistd.h>
+
 #include <functional>
 #include <iostream>
 #include <memory>
+#include <optional>
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
+#include "common/base/timeout.h"
 #include "common/job/reader.h"
 #include "controller/cli/client.h"
 #include "controller/cli/follow.h"
@@ -15,6 +20,8 @@
 
 namespace lockstep {
 namespace {
+
+constexpr absl::Duration kReconnectInterval = absl::Milliseconds(250);
 
 absl::StatusOr<std::unique_ptr<Client>> Connect(const ClusterOptions& options) {
   ASSIGN_OR_RETURN(const Address address, ParseAddress("--controller", options.controller));
@@ -32,18 +39,57 @@ void PrintState(const ClusterOptions& options, const v1::Job& job) {
         absl::StrCat(job.id(), " is at step ", job.step(), ", ", FormatState(job), "\n"));
 }
 
-absl::StatusOr<v1::Job> WatchWhile(const Client& client, const std::string& id,
+absl::StatusOr<absl::Duration> ReconnectTimeout(const ClusterOptions& options) {
+  return ParseTimeout("--reconnect-timeout", options.reconnect_timeout);
+}
+
+// Carries on where it was if the controller restarts. Unless one has `answered` already, a missing
+// controller is more likely a wrong address, and is not waited for.
+absl::StatusOr<v1::Job> WatchWhile(const ClusterOptions& options, const Client& client,
+                                   const std::string& id, bool answered,
                                    const std::function<bool(const v1::Job&)>& keep_watching) {
+  ASSIGN_OR_RETURN(const absl::Duration patience, ReconnectTimeout(options));
   v1::WatchJobRequest request;
   request.set_id(Printable(id));
-  return client.Watch(request, keep_watching);
+  for (std::optional<absl::Time> lost;; absl::SleepFor(kReconnectInterval)) {
+    absl::StatusOr<v1::Job> job = client.Watch(request, [&](const v1::Job& update) {
+      answered = true;
+      lost.reset();
+      if (!update.metrics().empty()) request.set_after_step(update.metrics().rbegin()->step());
+      return keep_watching(update);
+    });
+    if (lost && absl::IsNotFound(job.status())) {
+      return absl::NotFoundError(absl::StrCat("the controller is back without ", id,
+                                              "; only one with a --state-dir keeps its jobs"));
+    }
+    if (!answered || !absl::IsUnavailable(job.status())) return job;
+    if (!lost) {
+      lost = absl::Now();
+      std::cerr << absl::StrCat(isatty(STDERR_FILENO) != 0 ? "\n" : "",
+                                "warning: lost the controller; waiting up to ",
+                                absl::FormatDuration(patience), " for it\n");
+    }
+    if (absl::Now() - *lost >= patience) return job;
+  }
+}
+
+template <typename Request>
+Request PageRequest(const ClusterOptions& options) {
+  Request request;
+  request.set_page_size(options.page_size);
+  request.set_page_token(Printable(options.page_token));
+  return request;
+}
+
+std::string NextPage(const std::string& token) {
+  return token.empty() ? "" : absl::StrCat("For more, add --page-token ", Printable(token), "\n");
 }
 
 // The job once a command has taken effect, which it has not while `under_way`.
 absl::StatusOr<v1::Job> Settle(const ClusterOptions& options, const Client& client, v1::Job job,
                                const std::function<bool(const v1::Job&)>& under_way) {
   if (options.no_wait || job.has_end_time() || !under_way(job)) return job;
-  return WatchWhile(client, job.id(), under_way);
+  return WatchWhile(options, client, job.id(), /*answered=*/true, under_way);
 }
 
 }  // namespace
@@ -52,6 +98,7 @@ absl::Status RunSubmit(const ClusterOptions& options) {
   if (options.wait && options.validate_only) {
     return absl::InvalidArgumentError("--wait: there is no job to wait for with --validate-only");
   }
+  RETURN_IF_ERROR(ReconnectTimeout(options).status());
   v1::SubmitJobRequest request;
   ASSIGN_OR_RETURN(*request.mutable_spec(), ReadJobFile(options.job_file));
   request.set_request_id(Printable(options.request_id));
@@ -66,10 +113,11 @@ absl::Status RunSubmit(const ClusterOptions& options) {
   }
   if (!options.json) std::cout << job.id() << '\n' << std::flush;
   JobDisplay display(/*progress=*/!options.json);
-  ASSIGN_OR_RETURN(job, WatchWhile(*client, job.id(), [&](const v1::Job& update) {
-                     display.Show(update);
-                     return true;
-                   }));
+  ASSIGN_OR_RETURN(
+      job, WatchWhile(options, *client, job.id(), /*answered=*/true, [&](const v1::Job& update) {
+        display.Show(update);
+        return true;
+      }));
   Print(options, job, "");
   return JobOutcome(job);
 }
@@ -77,8 +125,11 @@ absl::Status RunSubmit(const ClusterOptions& options) {
 absl::Status RunStatus(const ClusterOptions& options) {
   ASSIGN_OR_RETURN(const auto client, Connect(options));
   if (options.id.empty()) {
-    ASSIGN_OR_RETURN(const v1::ListJobsResponse jobs, client->ListJobs());
-    Print(options, jobs, FormatJobs(jobs));
+    const bool paged = options.page_size > 0 || !options.page_token.empty();
+    ASSIGN_OR_RETURN(
+        const v1::ListJobsResponse jobs,
+        paged ? client->ListJobs(PageRequest<v1::ListJobsRequest>(options)) : client->ListJobs());
+    Print(options, jobs, FormatJobs(jobs) + NextPage(jobs.next_page_token()));
   } else {
     ASSIGN_OR_RETURN(const v1::Job job, client->Get(options.id));
     Print(options, job, FormatJob(job));
@@ -89,18 +140,33 @@ absl::Status RunStatus(const ClusterOptions& options) {
 absl::Status RunWatch(const ClusterOptions& options) {
   ASSIGN_OR_RETURN(const auto client, Connect(options));
   JobDisplay display(/*progress=*/!options.json);
-  ASSIGN_OR_RETURN(const v1::Job job, WatchWhile(*client, options.id, [&](const v1::Job& update) {
-                     display.Show(update);
-                     Print(options, update, "");
-                     return true;
-                   }));
+  ASSIGN_OR_RETURN(const v1::Job job, WatchWhile(options, *client, options.id, /*answered=*/false,
+                                                 [&](const v1::Job& update) {
+                                                   display.Show(update);
+                                                   Print(options, update, "");
+                                                   return true;
+                                                 }));
   return JobOutcome(job);
+}
+
+absl::Status RunMetrics(const ClusterOptions& options) {
+  ASSIGN_OR_RETURN(const auto client, Connect(options));
+  v1::ListMetricsRequest request;
+  request.set_id(Printable(options.id));
+  request.set_after_step(options.after_step);
+  do {
+    ASSIGN_OR_RETURN(const v1::ListMetricsResponse page, client->ListMetrics(request));
+    for (const v1::StepMetrics& step : page.metrics()) std::cout << ToJson(step) << '\n';
+    request.set_after_step(page.next_after_step());
+  } while (request.after_step() != 0);
+  return absl::OkStatus();
 }
 
 absl::Status RunWorkers(const ClusterOptions& options) {
   ASSIGN_OR_RETURN(const auto client, Connect(options));
-  ASSIGN_OR_RETURN(const v1::ListWorkersResponse workers, client->ListWorkers());
-  Print(options, workers, FormatWorkers(workers));
+  ASSIGN_OR_RETURN(const v1::ListWorkersResponse workers,
+                   client->ListWorkers(PageRequest<v1::ListWorkersRequest>(options)));
+  Print(options, workers, FormatWorkers(workers) + NextPage(workers.next_page_token()));
   return absl::OkStatus();
 }
 

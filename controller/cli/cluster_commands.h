@@ -21,11 +21,16 @@ struct ClusterOptions {
   bool wait = false;
   bool no_wait = false;
   bool force = false;
+  std::string reconnect_timeout = "10m";
+  int page_size = 0;  // Zero lists everything.
+  std::string page_token;
+  int after_step = 0;
 };
 
 absl::Status RunSubmit(const ClusterOptions& options);
 absl::Status RunStatus(const ClusterOptions& options);
 absl::Status RunWatch(const ClusterOptions& options);
+absl::Status RunMetrics(const ClusterOptions& options);
 absl::Status RunWorkers(const ClusterOptions& options);
 absl::Status RunCheckpoint(const ClusterOptions& options);
 absl::Status RunPause(const ClusterOptions& options);

@@ -36,6 +36,7 @@ JobDisplay::~JobDisplay() {
 
 void JobDisplay::Show(const v1::Job& job) {
   ShowNews(job);
+  ShowHealth(job);
   if (!progress_) return;
   ShowProgress(job);
   if (job.state() == v1::Job::SUCCEEDED) {
@@ -61,6 +62,15 @@ void JobDisplay::ShowNews(const v1::Job& job) {
   const std::string state = FormatState(job);
   if (state != last_state_ && !job.detail().empty()) PrintLine(state);
   last_state_ = state;
+}
+
+void JobDisplay::ShowHealth(const v1::Job& job) {
+  for (const v1::Rank& rank : job.ranks()) {
+    if (rank.health() != v1::Rank::STRAGGLING || !stragglers_.insert(rank.worker_id()).second)
+      continue;
+    PrintLine(absl::StrFormat("rank %d (worker %s on %s) is straggling: it needs %.3fs a step",
+                              rank.rank(), rank.worker(), rank.host(), rank.busy_seconds()));
+  }
 }
 
 void JobDisplay::ShowProgress(const v1::Job& job) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 #include <string>
 
 #include "absl/status/status.h"
@@ -22,6 +23,7 @@ class JobDisplay {
 
  private:
   void ShowNews(const v1::Job& job);
+  void ShowHealth(const v1::Job& job);
   void ShowProgress(const v1::Job& job);
   void PrintLine(const std::string& line, bool trouble = false);
   void ClearBar();
@@ -32,6 +34,7 @@ class JobDisplay {
   int last_event_ = 0;
   int last_step_ = 0;
   std::string last_state_;
+  std::set<std::string> stragglers_;  // The workers that have been named.
   absl::Time last_line_time_ = absl::InfinitePast();
   std::deque<double> seconds_per_token_;
 };

@@ -54,20 +54,57 @@ std::string FormatStep(const v1::Job& job) {
 
 std::string FormatLoss(double loss) { return absl::StrFormat("%.4f", loss); }
 
+std::string FormatSeconds(double seconds) {
+  return seconds < 60 ? absl::StrFormat("%.1fs", seconds) : FormatClock(seconds);
+}
+
+std::string FormatLayout(const v1::Job& job) {
+  const v1::ParallelismSpec& wanted = job.spec().parallelism();
+  const int dp = job.has_parallelism() ? job.parallelism().dp() : wanted.dp();
+  return absl::StrFormat("tp=%d dp=%d pp=%d%s", wanted.tp(), dp, wanted.pp(),
+                         dp < wanted.dp() ? absl::StrCat(", shrunk from dp=", wanted.dp()) : "");
+}
+
+std::string FormatActivity(const v1::Activity& activity) {
+  if (activity.operation().empty()) return "";
+  return absl::StrCat(activity.step() > 0 ? absl::StrCat("step ", activity.step(), ": ") : "",
+                      activity.operation(), ", for ", FormatSeconds(activity.seconds()));
+}
+
+std::string FormatRanks(const v1::Job& job) {
+  std::vector<Row> rows = {
+      {"RANK", "PP", "DP", "TP", "WORKER", "HOST", "DEVICE", "THREADS", "STEP", "BUSY", "HEALTH"}};
+  for (const v1::Rank& rank : job.ranks()) {
+    const std::string activity = FormatActivity(rank.activity());
+    rows.push_back({absl::StrCat(rank.rank()), absl::StrCat(rank.pp()), absl::StrCat(rank.dp()),
+                    absl::StrCat(rank.tp()), rank.worker(), rank.host(), rank.device(),
+                    absl::StrCat(rank.threads()), absl::StrCat(rank.step()),
+                    rank.busy_seconds() > 0 ? absl::StrFormat("%.3fs", rank.busy_seconds()) : "-",
+                    rank.health() == v1::Rank::HEALTH_UNSPECIFIED
+                        ? "-"
+                        : absl::StrCat(v1::Rank::Health_Name(rank.health()),
+                                       activity.empty() ? "" : " in ", activity)});
+  }
+  return FormatTable(rows);
+}
+
 std::vector<Row> Summary(const v1::Job& job) {
-  const v1::ParallelismSpec& layout = job.spec().parallelism();
   std::vector<Row> rows = {
       {"Job", absl::StrCat(job.id(), " ", job.name())},
       {"State", FormatState(job)},
-      {"Layout", absl::StrFormat("tp=%d dp=%d pp=%d", layout.tp(), layout.dp(), layout.pp())},
+      {"Layout", FormatLayout(job)},
       {"Step", FormatStep(job)},
   };
   if (job.has_loss()) {
     rows.push_back({"Loss", FormatLoss(job.loss())});
     rows.push_back({"Tokens/s", absl::StrFormat("%.0f", job.tokens_per_second())});
   }
+  if (!job.metrics().empty() && job.metrics().rbegin()->has_mfu()) {
+    rows.push_back({"MFU", absl::StrFormat("%.1f%%", 100 * job.metrics().rbegin()->mfu())});
+  }
   if (job.has_validation_loss()) rows.push_back({"Validation", FormatLoss(job.validation_loss())});
   rows.push_back({"Restarts", absl::StrCat(job.restarts())});
+  if (job.lost_seconds() > 0) rows.push_back({"Time lost", FormatSeconds(job.lost_seconds())});
   if (!job.checkpoints().empty())
     rows.push_back({"Checkpoint", job.checkpoints().rbegin()->path()});
   if (!job.warning().empty()) rows.push_back({"Warning", job.warning()});
@@ -94,14 +131,7 @@ std::string FormatState(const v1::Job& job) {
 
 std::string FormatJob(const v1::Job& job) {
   std::string text = FormatTable(Summary(job));
-  std::vector<Row> ranks = {
-      {"RANK", "PP", "DP", "TP", "WORKER", "HOST", "DEVICE", "THREADS", "STEP"}};
-  for (const v1::Rank& rank : job.ranks()) {
-    ranks.push_back({absl::StrCat(rank.rank()), absl::StrCat(rank.pp()), absl::StrCat(rank.dp()),
-                     absl::StrCat(rank.tp()), rank.worker(), rank.host(), rank.device(),
-                     absl::StrCat(rank.threads()), absl::StrCat(rank.step())});
-  }
-  if (!job.ranks().empty()) absl::StrAppend(&text, "\n", FormatTable(ranks));
+  if (!job.ranks().empty()) absl::StrAppend(&text, "\n", FormatRanks(job));
   std::vector<Row> events = {{"TIME", "EVENT"}};
   for (const v1::JobEvent& event : job.events()) {
     events.push_back({FormatTime(event.time()), event.message()});
@@ -122,12 +152,19 @@ std::string FormatJobs(const v1::ListJobsResponse& jobs) {
 
 std::string FormatWorkers(const v1::ListWorkersResponse& workers) {
   if (workers.workers().empty()) return "No workers are connected.\n";
-  std::vector<Row> rows = {{"NAME", "HOST", "ADDRESS", "DEVICE", "STATE", "JOB", "RANK"}};
+  std::vector<Row> rows = {
+      {"NAME", "HOST", "ADDRESS", "DEVICE", "STATE", "JOB", "RANK", "HEARD", "MEMORY", "MODEL"}};
   for (const v1::Worker& worker : workers.workers()) {
-    rows.push_back({worker.name(), worker.host(), worker.address(), worker.device(),
-                    std::string(v1::Worker::State_Name(worker.state())),
-                    worker.has_rank() ? worker.job_id() : "-",
-                    worker.has_rank() ? absl::StrCat(worker.rank()) : "-"});
+    rows.push_back(
+        {worker.name(), worker.host(), worker.address(), worker.device(),
+         std::string(v1::Worker::State_Name(worker.state())),
+         worker.has_rank() ? worker.job_id() : "-",
+         worker.has_rank() ? absl::StrCat(worker.rank()) : "-",
+         FormatSeconds(worker.silent_seconds()),
+         worker.memory_bytes() > 0
+             ? absl::StrFormat("%.0fGiB", static_cast<double>(worker.memory_bytes()) / (1 << 30))
+             : "-",
+         worker.device_name()});
   }
   return FormatTable(rows);
 }
@@ -145,6 +182,11 @@ std::string FormatProgress(const v1::Job& job, double tokens_per_second) {
     absl::StrAppendFormat(&line, "  %.0f tokens/s  %s left", tokens_per_second,
                           FormatClock(tokens_left / tokens_per_second));
   }
+  if (job.restarts() > 0) {
+    absl::StrAppend(&line, "  ", job.restarts(), job.restarts() == 1 ? " restart" : " restarts");
+  }
+  if (job.lost_seconds() > 0)
+    absl::StrAppend(&line, "  ", FormatSeconds(job.lost_seconds()), " lost");
   return line;
 }
 

@@ -17,7 +17,7 @@ std::string FormatWorkers(const v1::ListWorkersResponse& workers);
 
 // The state, and what the job waits for if it says.
 std::string FormatState(const v1::Job& job);
-// A bar with step, loss, speed and the time left at that speed.
+// A bar with step, loss, speed, the time left at that speed, and what failures have cost.
 std::string FormatProgress(const v1::Job& job, double tokens_per_second);
 
 }  // namespace lockstep

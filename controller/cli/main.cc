@@ -1,5 +1,6 @@
 // lockstep: runs jobs, steers them on a cluster, and looks into schedules and checkpoints.
 #include <iostream>
+#include <limits>
 #include <string>
 
 #include "common/base/command_line.h"
@@ -14,6 +15,7 @@ namespace lockstep {
 namespace {
 
 constexpr int kMaxThreads = 1024;
+constexpr int kMaxPageSize = 1000;
 constexpr const char* kJsonHelp = "Print JSON";
 constexpr const char* kJobHelp = "A job file, in YAML or JSON";
 
@@ -54,19 +56,31 @@ void AddClusterCommands(CommandLine& line, ClusterOptions& options) {
         .Required();
   };
   const std::string no_wait = "Return before it has taken effect";
+  const std::string reconnect = "How long to wait for a controller that restarts";
+  const auto paged = [&](CommandLine::Command command) {
+    command
+        .Option("--page-size", options.page_size, 1, kMaxPageSize, "List this many (default: all)")
+        .Option("--page-token", options.page_token, "TOKEN", "Go on where a page ended");
+  };
 
   add("submit", "Queue a job and print its id", "id=$(lockstep submit job.yaml)", RunSubmit)
       .Option("JOB", options.job_file, "", kJobHelp)
       .Required()
       .Flag("--wait", options.wait, "Then watch it until it ends")
+      .Option("--reconnect-timeout", options.reconnect_timeout, "TIME", reconnect)
       .Flag("--validate-only", options.validate_only, "Only ask whether it would be accepted")
       .Option("--request-id", options.request_id, "TEXT",
               "Submit only once, however often repeated");
-  add("status", "List the jobs, or show one", "lockstep status job-3f9c01d2ab --json", RunStatus)
-      .Option("ID", options.id, "", "The job");
-  add_for_job("watch", "Show a job's progress until it ends", RunWatch);
-  add("workers", "List the connected workers", "lockstep workers --controller head:7470",
-      RunWorkers);
+  paged(add("status", "List the jobs, or show one", "lockstep status job-3f9c01d2ab --json",
+            RunStatus)
+            .Option("ID", options.id, "", "The job"));
+  add_for_job("watch", "Show a job's progress until it ends", RunWatch)
+      .Option("--reconnect-timeout", options.reconnect_timeout, "TIME", reconnect);
+  add_for_job("metrics", "Print a JSON line for each step of a job", RunMetrics)
+      .Option("--after-step", options.after_step, 0, std::numeric_limits<int>::max(),
+              "Leave out the steps through this one");
+  paged(add("workers", "List the connected workers", "lockstep workers --controller head:7470",
+            RunWorkers));
   add_for_job("checkpoint", "Save a running job now, and print the folder", RunCheckpoint)
       .Flag("--no-wait", options.no_wait, no_wait);
   add_for_job("pause", "Save a job and hold it, on its workers", RunPause)
