@@ -1,6 +1,5 @@
 #include "common/access/path_policy.h"
 
-#include <glob.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,10 +9,10 @@
 #include <set>
 #include <string_view>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "common/base/status_macros.h"
+#include "common/corpus/paths.h"
 #include "common/job/job.h"
 
 namespace lockstep {
@@ -70,12 +69,13 @@ absl::Status AddFolders(std::string_view flag, const std::vector<std::string>& p
 // Follows one of a job's paths to every file that it may stand for.
 class Survey {
  public:
-  Survey(const PathPolicy& policy, bool written, int& files_seen)
-      : policy_(policy), written_(written), files_seen_(files_seen) {}
+  Survey(const PathPolicy& policy, const JobPath& use, int& files_seen)
+      : policy_(policy), use_(use), files_seen_(files_seen) {}
 
-  absl::Status Run(const std::string& path) {
+  absl::Status Run() {
+    const std::string& path = *use_.path;
     RETURN_IF_ERROR(Visit(path));
-    if (!written_ && path.find_first_of(kWildcards) != std::string::npos) {
+    if (!use_.written && path.find_first_of(kWildcards) != std::string::npos) {
       RETURN_IF_ERROR(VisitMatches(path));
     }
     while (!folders_.empty()) {
@@ -95,46 +95,47 @@ class Survey {
 
   absl::Status Visit(const fs::path& path) {
     RETURN_IF_ERROR(Count());
-    RETURN_IF_ERROR(policy_.Check(path, written_));
+    RETURN_IF_ERROR(policy_.Check(path, use_.written));
     std::error_code error;
-    if (fs::is_directory(path, error)) {
-      if (seen_folders_.insert(fs::canonical(path, error)).second) folders_.push_back(path);
-    } else if (!written_) {
-      for (const fs::path& companion : Companions(path)) {
-        if (fs::is_symlink(companion, error)) RETURN_IF_ERROR(policy_.CheckRead(companion));
-      }
+    for (const fs::path& companion : Companions(path)) {
+      if (fs::is_symlink(companion, error)) RETURN_IF_ERROR(policy_.CheckRead(companion));
+    }
+    if (fs::is_directory(path, error) && seen_folders_.insert(fs::canonical(path, error)).second) {
+      folders_.push_back(path);
     }
     return absl::OkStatus();
   }
 
-  // What is read along with `file`: the halves of a Megatron dataset, and a tokenizer's settings.
-  static std::vector<fs::path> Companions(const fs::path& file) {
+  // What is read along with `file`: a tokenizer's settings, or the halves of a Megatron dataset.
+  std::vector<fs::path> Companions(const fs::path& file) const {
     std::vector<fs::path> companions;
-    for (const char* extension : {".bin", ".idx"}) {
-      companions.push_back(fs::path(file).concat(extension));
-      companions.push_back(fs::path(file).replace_extension(extension));
-    }
-    if (file.extension() != ".json") return companions;
-    for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "config.json"}) {
-      companions.push_back(file.parent_path() / name);
+    if (use_.field == "data.tokenizer") {
+      for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "config.json",
+                               "generation_config.json"}) {
+        companions.push_back(file.parent_path() / name);
+      }
+    } else if (!use_.written) {
+      for (const char* extension : {".bin", ".idx"}) {
+        companions.push_back(fs::path(file).concat(extension));
+        companions.push_back(fs::path(file).replace_extension(extension));
+      }
     }
     return companions;
   }
 
+  // The errors are vague, because a match's name could tell what lies outside.
   absl::Status VisitMatches(const std::string& pattern) {
-    glob_t matches = {};
-    const absl::Cleanup release = [&] { globfree(&matches); };
-    const int result = glob(pattern.c_str(), GLOB_NOSORT, nullptr, &matches);
-    if (result != 0 && result != GLOB_NOMATCH) {
-      return absl::PermissionDeniedError(absl::StrCat("cannot tell what ", pattern, " matches"));
+    const absl::StatusOr<std::vector<FoundPath>> matches = ExpandPath(pattern);
+    if (!matches.ok()) {
+      return absl::PermissionDeniedError(
+          absl::StrCat(pattern, " searches too many files, or a folder that cannot be listed"));
     }
-    for (size_t i = 0; i < matches.gl_pathc; ++i) {
-      // A match's name could tell what lies outside.
-      if (!policy_.CheckRead(matches.gl_pathv[i]).ok()) {
+    for (const FoundPath& match : *matches) {
+      if (!policy_.CheckRead(match.path).ok()) {
         return absl::PermissionDeniedError(
             absl::StrCat(pattern, " matches a file outside the folders that jobs may read"));
       }
-      RETURN_IF_ERROR(Visit(matches.gl_pathv[i]));
+      RETURN_IF_ERROR(Visit(match.path));
     }
     return absl::OkStatus();
   }
@@ -154,7 +155,7 @@ class Survey {
   }
 
   const PathPolicy& policy_;
-  const bool written_;
+  const JobPath& use_;
   int& files_seen_;
   std::set<fs::path> seen_folders_;
   std::deque<fs::path> folders_;
@@ -197,7 +198,7 @@ absl::Status CheckJobPaths(const v1::JobSpec& job, const PathPolicy& policy) {
   int files_seen = 0;
   for (const JobPath& entry : paths) {
     if (entry.path->empty()) continue;  // Validation has the better words for it.
-    const absl::Status status = Survey(policy, entry.written, files_seen).Run(*entry.path);
+    const absl::Status status = Survey(policy, entry, files_seen).Run();
     if (!status.ok()) return {status.code(), absl::StrCat(entry.field, ": ", status.message())};
   }
   return absl::OkStatus();

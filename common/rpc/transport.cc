@@ -116,13 +116,13 @@ std::string_view TlsAdvice(const absl::Status& status, const ClientCredentials& 
                        says("end of TCP stream") || says("broken pipe") || says("HTTP/2") ||
                        says("alert");
   if (!credentials.tls) return hung_up ? "if it serves TLS, add --tls-ca or --tls" : "";
-  if (says("CERTIFICATE_VERIFY_FAILED")) {
+  if (says("certificate verify failed")) {
     return "its certificate has expired, or is not from an authority in --tls-ca";
   }
   if (says("not in peer certificate") || says("hostname")) {
     return "its certificate is for another name, which --tls-server-name can give";
   }
-  if (says("WRONG_VERSION_NUMBER")) return "it does not serve TLS";
+  if (says("wrong version number")) return "it does not serve TLS";
   if (hung_up && !credentials.identity.certificate.empty()) {
     return "it may not trust the authority of --tls-cert";
   }
