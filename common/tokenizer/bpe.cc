@@ -157,6 +157,10 @@ class Bpe::Word {
   absl::InlinedVector<Symbol, kShortWord> symbols_;
 };
 
+int CharacterOfByte(int byte) {
+  return static_cast<int>(std::ranges::find(kByteOfCharacter, byte) - kByteOfCharacter.begin());
+}
+
 std::optional<std::string> BytesOfToken(std::string_view token) {
   std::string bytes;
   for (size_t at = 0; at < token.size();) {

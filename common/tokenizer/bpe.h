@@ -14,6 +14,9 @@
 
 namespace lockstep {
 
+// The code point that stands for a byte in tokenizer.json.
+int CharacterOfByte(int byte);
+
 // The bytes of a token, which tokenizer.json spells with a printable character for each. None if
 // it has any other character.
 std::optional<std::string> BytesOfToken(std::string_view token);

@@ -14,6 +14,7 @@
 #include "common/checkpoint/file_system.h"
 #include "common/tokenizer/added_tokens.h"
 #include "common/tokenizer/bpe.h"
+#include "common/tokenizer/bytes_file.h"
 #include "common/tokenizer/cuts.h"
 #include "common/tokenizer/definition.h"
 #include "common/tokenizer/normalizer.h"
@@ -139,6 +140,7 @@ absl::StatusOr<Tokenizer> Tokenizer::Load(const std::string& path) {
 }
 
 absl::StatusOr<Tokenizer> Tokenizer::Parse(std::string_view json, std::string_view name) {
+  if (json == BytesTokenizerJson()) return Bytes();
   absl::StatusOr<TokenizerDefinition> parsed = ParseTokenizerDefinition(json);
   if (!parsed.ok()) {
     return absl::InvalidArgumentError(absl::StrCat(name, ": ", parsed.status().message()));

@@ -6,6 +6,7 @@
 #include "common/base/command_line.h"
 #include "common/plan/schedule.h"
 #include "controller/cli/cluster_commands.h"
+#include "controller/cli/export_command.h"
 #include "controller/cli/inspect_command.h"
 #include "controller/cli/run_command.h"
 #include "controller/cli/schedule_command.h"
@@ -139,6 +140,7 @@ Examples:
   AddRun(line, run);
   AddClusterCommands(line, cluster);
   AddInspect(line, inspect);
+  AddExport(line);
   AddSchedule(line, schedule);
   ListWorkerCommands(line);
   if (argc > 1 && IsWorkerCommand(argv[1])) return HandOverToWorker(argv);

@@ -1,0 +1,117 @@
+#include "common/export/destination.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <filesystem>
+#include <system_error>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "common/base/status_macros.h"
+
+namespace lockstep {
+namespace {
+
+constexpr const char* kConfig = "config.json";
+constexpr size_t kMaxNamesListed = 4;
+
+// Left over from another model, any of these would be loaded along with the new one.
+bool IsModelFile(std::string_view name) {
+  constexpr std::array<std::string_view, 12> kNames = {kConfig,
+                                                       "generation_config.json",
+                                                       "model.safetensors",
+                                                       "model.safetensors.index.json",
+                                                       "tokenizer.json",
+                                                       "tokenizer_config.json",
+                                                       "special_tokens_map.json",
+                                                       "added_tokens.json",
+                                                       "chat_template.jinja",
+                                                       "vocab.json",
+                                                       "vocab.txt",
+                                                       "merges.txt"};
+  const bool shard = name.starts_with("model-0") && absl::StrContains(name, "-of-0") &&
+                     name.ends_with(".safetensors");
+  return shard || std::ranges::find(kNames, name) != kNames.end();
+}
+
+absl::StatusOr<std::vector<std::string>> ModelFiles(const std::string& folder) {
+  ASSIGN_OR_RETURN(std::vector<std::string> names, ListFolder(folder));
+  std::erase_if(names, [](const std::string& name) { return !IsModelFile(name); });
+  return names;
+}
+
+}  // namespace
+
+Destination::Destination(std::string folder, Descriptor lock, bool is_new)
+    : folder_(std::move(folder)), lock_(std::move(lock)), is_new_(is_new) {}
+
+absl::StatusOr<std::unique_ptr<Destination>> Destination::Claim(const std::string& folder,
+                                                                bool overwrite) {
+  std::error_code error;
+  const bool is_new = std::filesystem::create_directories(folder, error);
+  if (error) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("cannot create the folder ", folder, ": ", error.message()));
+  }
+  Descriptor lock(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // Some network file systems cannot lock a folder. An export there goes ahead without.
+  if (lock.get() >= 0 && flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    return absl::AlreadyExistsError("another export is writing to " + folder);
+  }
+  ASSIGN_OR_RETURN(std::vector<std::string> present, ModelFiles(folder));
+  if (!present.empty() && !overwrite) {
+    if (present.size() > kMaxNamesListed) {
+      present.resize(kMaxNamesListed);
+      present.back() = "...";
+    }
+    return absl::AlreadyExistsError(absl::StrCat(folder, " already has ",
+                                                 absl::StrJoin(present, ", "),
+                                                 "; choose another folder, or give --overwrite"));
+  }
+  std::unique_ptr<Destination> destination(new Destination(folder, std::move(lock), is_new));
+  std::filesystem::remove_all(destination->staging_, error);  // That of an export that was killed.
+  RETURN_IF_ERROR(destination->files_.MakeFolder(destination->staging_));
+  return destination;
+}
+
+Destination::~Destination() {
+  std::error_code ignored;
+  std::filesystem::remove_all(staging_, ignored);
+  if (is_new_) files_.RemoveFolderIfEmpty(folder_).IgnoreError();
+}
+
+absl::StatusOr<std::unique_ptr<OutputFile>> Destination::Create(const std::string& name) {
+  names_.insert(name);
+  return files_.Create(staging_ + "/" + name);
+}
+
+absl::Status Destination::Write(const std::string& name, std::string_view text) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<OutputFile> file, Create(name));
+  RETURN_IF_ERROR(file->WriteAt(0, text));
+  return file->Sync();
+}
+
+// Without its config a folder does not load, so that is the first to go and the last to come.
+absl::StatusOr<std::vector<std::string>> Destination::Commit() {
+  const auto move = [&](const std::string& name) {
+    return files_.Rename(staging_ + "/" + name, folder_ + "/" + name);
+  };
+  RETURN_IF_ERROR(files_.RemoveFile(folder_ + "/" + kConfig));
+  ASSIGN_OR_RETURN(const std::vector<std::string> earlier, ModelFiles(folder_));
+  for (const std::string& name : earlier) RETURN_IF_ERROR(files_.RemoveFile(folder_ + "/" + name));
+  for (const std::string& name : names_) {
+    if (name != kConfig) RETURN_IF_ERROR(move(name));
+  }
+  RETURN_IF_ERROR(files_.SyncFolder(folder_));
+  RETURN_IF_ERROR(move(kConfig));
+  RETURN_IF_ERROR(files_.SyncFolder(folder_));
+  return std::vector(names_.begin(), names_.end());
+}
+
+}  // namespace lockstep

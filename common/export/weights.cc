@@ -1,0 +1,174 @@
+#include "common/export/weights.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <memory>
+#include <set>
+#include <span>
+#include <string_view>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "common/base/progress.h"
+#include "common/base/status_macros.h"
+#include "common/checkpoint/safetensors.h"
+
+namespace lockstep {
+namespace {
+
+using Entry = WeightsPlan::Entry;
+
+constexpr int64_t kHeaderAlignment = 8;
+
+class WeightsWriter {
+ public:
+  WeightsWriter(const WeightsPlan& plan, const ExportRequest& request, CheckpointReader& reader)
+      : precision_(*plan.precision),
+        buffer_bytes_(request.buffer_bytes),
+        reader_(reader),
+        progress_("exporting", plan.parameters * precision_.bytes,
+                  request.show_progress ? STDERR_FILENO : -1) {}
+
+  absl::Status WriteFile(std::span<const Entry> entries, OutputFile& file) {
+    SafetensorsHeader header = {.metadata = {{"format", "pt"}}};
+    int64_t end = 0;
+    for (const Entry& entry : entries) {
+      const int64_t begin =
+          std::exchange(end, end + NumElements(entry.tensor.shape) * precision_.bytes);
+      header.tensors.push_back({entry.tensor.stored_name,
+                                std::string(precision_.dtype),
+                                entry.tensor.stored_shape(),
+                                {begin, end}});
+    }
+    const std::string start = EncodeSafetensorsHeader(header, kHeaderAlignment);
+    RETURN_IF_ERROR(file.WriteAt(0, start));
+    for (size_t i = 0; i < entries.size(); ++i) {
+      RETURN_IF_ERROR(
+          WriteTensor(entries[i], std::ssize(start) + header.tensors[i].bytes.begin, file));
+    }
+    return file.Sync();
+  }
+
+ private:
+  // A few of the stored tensor's rows at a time.
+  absl::Status WriteTensor(const Entry& entry, int64_t offset, OutputFile& file) {
+    const ModelTensor& tensor = entry.tensor;
+    const int64_t rows = tensor.stored_shape()[0];
+    const int64_t row_bytes =
+        NumElements(tensor.shape) / rows * static_cast<int64_t>(sizeof(float));
+    const int64_t step = std::max<int64_t>(1, buffer_bytes_ / row_bytes);
+    for (int64_t row = 0; row < rows; row += step) {
+      RETURN_IF_ERROR(Load(entry, {row, std::min(rows, row + step)}));
+      RETURN_IF_ERROR(file.WriteAt(offset, buffer_));
+      offset += std::ssize(buffer_);
+      progress_.Add(std::ssize(buffer_));
+    }
+    return absl::OkStatus();
+  }
+
+  // Leaves the rows in `buffer_`, as they are stored.
+  absl::Status Load(const Entry& entry, Range rows) {
+    const ModelTensor& tensor = entry.tensor;
+    const ShardSpec part =
+        ShardSpec::Slice(entry.source, tensor.shape, tensor.transposed ? 1 : 0, rows);
+    buffer_.resize(part.size() * entry.source_precision->bytes);
+    RETURN_IF_ERROR(reader_.Read(part, buffer_));
+    if (entry.source_precision != &precision_) {
+      spare_.resize(part.size() * precision_.bytes);
+      if (!Convert(*entry.source_precision, buffer_, precision_, spare_)) {
+        return absl::OutOfRangeError(
+            absl::StrCat(tensor.name, " has a value too large for ", precision_.name));
+      }
+      buffer_.swap(spare_);
+    }
+    if (tensor.transposed) {
+      spare_.resize(buffer_.size());
+      Transpose(precision_, buffer_, tensor.shape[0], spare_);
+      buffer_.swap(spare_);
+    }
+    return absl::OkStatus();
+  }
+
+  const Precision& precision_;
+  const int64_t buffer_bytes_;
+  CheckpointReader& reader_;
+  ProgressBar progress_;
+  std::string buffer_;
+  std::string spare_;
+};
+
+std::vector<std::span<const Entry>> DivideAmongFiles(const WeightsPlan& plan, int64_t max_bytes) {
+  std::vector<std::span<const Entry>> files;
+  int64_t filled = 0;
+  for (const Entry& entry : plan.entries) {
+    const int64_t bytes = NumElements(entry.tensor.shape) * plan.precision->bytes;
+    if (files.empty() || filled + bytes > max_bytes) {
+      files.emplace_back(&entry, 0);
+      filled = 0;
+    }
+    files.back() = {files.back().data(), files.back().size() + 1};
+    filled += bytes;
+  }
+  return files;
+}
+
+}  // namespace
+
+absl::StatusOr<WeightsPlan> PlanWeights(const CheckpointReader& reader,
+                                        const Precision* precision) {
+  WeightsPlan plan = {.precision = precision};
+  std::set<std::string> used;
+  for (const ModelTensor& tensor : ModelTensors(reader.manifest().job().model())) {
+    const std::string name = "model/" + tensor.name;
+    const v1::CheckpointTensor* source = reader.Find(name);
+    if (source == nullptr) return absl::FailedPreconditionError("the checkpoint has no " + name);
+    if (plan.precision == nullptr) plan.precision = FindPrecision(source->dtype());
+    const v1::CheckpointTensor* master = reader.Find("master/" + tensor.name);
+    if (master != nullptr && FindPrecision(source->dtype()) != plan.precision) source = master;
+    const Precision* stored = FindPrecision(source->dtype());
+    if (stored == nullptr || ShapeOf(*source) != tensor.shape || NumElements(tensor.shape) == 0) {
+      return absl::FailedPreconditionError(
+          absl::StrCat(source->name(), " is not a tensor of floats in the shape [",
+                       absl::StrJoin(tensor.shape, ", "), "], which its job's model has"));
+    }
+    if (used.insert(name).second) plan.parameters += NumElements(tensor.shape);
+    plan.entries.push_back({tensor, source->name(), stored});
+  }
+  for (const v1::CheckpointTensor& tensor : reader.manifest().tensors()) {
+    if (tensor.name().starts_with("model/") && !used.contains(tensor.name())) {
+      return absl::FailedPreconditionError("transformers has no place for " +
+                                           QuoteName(tensor.name()));
+    }
+  }
+  return plan;
+}
+
+absl::Status WriteWeights(const WeightsPlan& plan, const ExportRequest& request,
+                          CheckpointReader& reader, Destination& destination) {
+  const std::vector<std::span<const Entry>> files = DivideAmongFiles(plan, request.max_file_bytes);
+  WeightsWriter writer(plan, request, reader);
+  std::vector<std::string> index;
+  int64_t total = 0;
+  for (size_t i = 0; i < files.size(); ++i) {
+    const std::string name =
+        files.size() == 1 ? "model.safetensors"
+                          : absl::StrFormat("model-%05d-of-%05d.safetensors", i + 1, files.size());
+    ASSIGN_OR_RETURN(const std::unique_ptr<OutputFile> file, destination.Create(name));
+    RETURN_IF_ERROR(writer.WriteFile(files[i], *file));
+    for (const Entry& entry : files[i]) {
+      // The names are our own, and need no escapes.
+      index.push_back(absl::StrFormat(R"(    "%s": "%s")", entry.tensor.stored_name, name));
+      total += NumElements(entry.tensor.shape) * plan.precision->bytes;
+    }
+  }
+  if (files.size() == 1) return absl::OkStatus();
+  return destination.Write(
+      "model.safetensors.index.json",
+      absl::StrFormat("{\n  \"metadata\": {\"total_size\": %d},\n  \"weight_map\": {\n%s\n  }\n}\n",
+                      total, absl::StrJoin(index, ",\n")));
+}
+
+}  // namespace lockstep
