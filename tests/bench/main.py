@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from types import ModuleType
 
-from tests.bench import checkpoint, memory, pipeline, speed
+from tests.bench import checkpoint, memory, pipeline, speed, tokenizer
 from tests.bench.harness import CORES, ROOT, Bench, BenchError, dev
 
 # A suite is a module with `run(bench)`. The first line of its docstring goes into the help.
@@ -18,6 +18,7 @@ SUITES: dict[str, ModuleType] = {
     "memory": memory,
     "pipeline": pipeline,
     "checkpoint": checkpoint,
+    "tokenizer": tokenizer,
 }
 WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
 
