@@ -1,0 +1,74 @@
+#!/usr/bin/env bash
+# Runs one job on a Slurm allocation: a controller on its first node, and a worker for each GPU.
+#
+#   PATH=/shared/lockstep/bin:$PATH sbatch --nodes 4 --gpus-per-node 8 lockstep.sbatch job.yaml
+#
+# Submit it from a folder that all nodes share. Without GPUs, set LOCKSTEP_WORKERS to the number of
+# workers on a node. Two minutes before the time limit, the job is saved and queued again.
+#SBATCH --job-name=lockstep
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --signal=B:USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+fail() {
+  echo "lockstep.sbatch: $*" >&2
+  exit 1
+}
+
+# Runs a command until it succeeds, as long as the daemons are up. $1 is the complaint.
+await() {
+  local deadline=$((SECONDS + 300)) pid
+  until "${@:2}"; do
+    for pid in "${daemons[@]}"; do kill -0 "$pid" 2>/dev/null || fail "$1"; done
+    ((SECONDS < deadline)) || fail "$1"
+    sleep 0.5
+  done
+}
+
+workers_joined() { (($(lockstep workers | grep -c IDLE) == SLURM_JOB_NUM_NODES * per_node)); }
+job_started() { ! lockstep status "$id" | grep -q 'waiting for .*worker'; }
+
+# The workers go first, since they need the controller to save.
+stop_daemons() {
+  local i
+  trap '' TERM USR1
+  for ((i = ${#daemons[@]} - 1; i >= 0; i--)); do
+    kill "${daemons[i]}" 2>/dev/null || true
+    wait "${daemons[i]}" || true
+  done
+  rm -rf "$work"
+}
+
+job=${1:?give the job file}
+per_node=${LOCKSTEP_WORKERS:-${SLURM_GPUS_ON_NODE:?ask for GPUs, or set LOCKSTEP_WORKERS}}
+bin=$(dirname "$(readlink -f "$(command -v lockstep)")")
+head=$(hostname)
+work=$(mktemp -d "$PWD/lockstep-$SLURM_JOB_ID.XXXXXX")
+daemons=()
+trap stop_daemons EXIT
+"$bin/../deploy/make-secrets.sh" "$work/secrets" "$head" 2>"$work/log" || fail "$(<"$work/log")"
+
+"$bin/lockstep-controller" --listen 0.0.0.0:0 --state-dir "$work/state" \
+  --tls-cert "$work/secrets/tls.crt" --tls-key "$work/secrets/tls.key" \
+  --token-file "$work/secrets/admin.token" >"$work/log" &
+daemons+=($!)
+await "the controller did not start" grep -q '^Listening on ' "$work/log"
+LOCKSTEP_CONTROLLER=$head:$(sed -n 's/^Listening on .*://p' "$work/log")
+export LOCKSTEP_CONTROLLER
+export LOCKSTEP_TLS_CA=$work/secrets/ca.pem LOCKSTEP_TOKEN_FILE=$work/secrets/admin.token
+echo "To reach this job: $(declare -p LOCKSTEP_{CONTROLLER,TLS_CA,TOKEN_FILE} | paste -sd';')"
+
+srun --cpu-bind=none --kill-on-bad-exit=1 "$bin/lockstep-worker" --workers "$per_node" &
+daemons+=($!)
+await "the workers did not join" workers_joined
+
+id=$(lockstep submit "$job")
+trap 'lockstep cancel "$id" && scontrol requeue "$SLURM_JOB_ID"; exit' USR1
+trap 'lockstep cancel "$id"; exit 143' TERM
+await "the job needs more workers than the allocation has" job_started
+# In the background, because the shell handles no signal while a command runs in the foreground.
+lockstep watch "$id" &
+wait $!
