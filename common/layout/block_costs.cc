@@ -16,9 +16,6 @@ constexpr double kEndOperations = 8;
 // Fused attention runs at about this share of a large matrix product's rate.
 constexpr double kAttentionEfficiency = 0.6;
 
-// The head computes this many logits at a time.
-constexpr double kLogitChunk = 1 << 21;
-
 class BlockModel {
  public:
   BlockModel(const Workload& workload, const Hardware& hardware, const Choice& choice)
@@ -41,8 +38,6 @@ class BlockModel {
                         .transfer = RankGroup(hardware_, mesh.pp, mesh.tp * mesh.dp).Send(stream_)};
     // The gradients of the widest activation, of its input, and of the residual stream.
     costs.layer.working_bytes = MlpBytes() + 2 * whole_stream_;
-    costs.head.working_bytes =
-        kWideBytes * std::min(tokens_ * VocabularyRows(), kLogitChunk) + 2 * whole_stream_;
     if (choice_.recompute) {
       costs.layer.working_bytes += costs.layer.kept_bytes;
       for (BlockCost* block : {&costs.embedding, &costs.layer, &costs.head}) {
@@ -113,7 +108,7 @@ class BlockModel {
     cost.backward_input += 2.5 * scores;  // It computes the scores again.
 
     // Each branch keeps its input before and after the norm.
-    cost.kept_bytes = 2 * (stream_ + whole_stream_) + Bytes(2 * (queries + keys)) + MlpBytes();
+    cost.kept_bytes = 4 * stream_ + Bytes(2 * (queries + keys)) + MlpBytes();
     if (model_.residual_dropout) cost.kept_bytes += 2 * stream_;
     if (model_.attention_dropout && !hardware_.accelerator) {
       cost.kept_bytes += 3 * Bytes(model_.heads / tp_ * workload_.sequence_length);
@@ -135,7 +130,14 @@ class BlockModel {
   BlockCost Head() const {
     const double transform = model_.head_transform ? model_.hidden * model_.hidden : 0;
     BlockCost cost = {.parameters = VocabularyRows() * model_.hidden + transform,
-                      .kept_bytes = (model_.head_transform ? 3 : 1) * stream_ + whole_stream_};
+                      .kept_bytes = (model_.head_transform ? 4 : 2) * stream_};
+    // Logits exist for a chunk of tokens at a time. Only a single chunk's are kept; with more, the
+    // input's gradient is.
+    const double chunk = hardware_.accelerator ? std::max(1024.0, 0x1p26 / VocabularyRows())
+                                               : std::max(256.0, 0x1p22 / VocabularyRows());
+    cost.kept_bytes += tokens_ <= chunk ? Bytes(VocabularyRows()) : whole_stream_;
+    cost.working_bytes =
+        kWideBytes * std::min(tokens_, chunk) * VocabularyRows() + 2 * whole_stream_;
     AddProducts(cost, cost.parameters, cost.parameters, 1);
     AddElementwise(cost, kWideBytes * tokens_ * VocabularyRows(), kEndOperations);
     AddTraffic(cost, tensor_group_.Exchange(3 * kWideBytes * tokens_ * tp_),

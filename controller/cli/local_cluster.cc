@@ -8,11 +8,12 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
-#include <filesystem>
+#include <cstdlib>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
+#include "common/base/gpus.h"
 #include "common/base/status_macros.h"
 #include "common/checkpoint/file_system.h"
 
@@ -39,12 +40,6 @@ std::string ReadLine(int fd) {
   return line;
 }
 
-bool HasGpuDriver() {
-  std::error_code ignored;
-  return std::filesystem::exists("/dev/nvidiactl", ignored) ||
-         std::filesystem::exists("/dev/dxg", ignored);
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(
@@ -52,7 +47,7 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(
   std::unique_ptr<LocalCluster> cluster(new LocalCluster(options));
   RETURN_IF_ERROR(cluster->StartController());
   std::string& device = cluster->options_.device;
-  if (device == "auto" && HasGpuDriver()) {
+  if (device == "auto" && CountGpus(std::getenv("CUDA_VISIBLE_DEVICES")) > 0) {
     // Only the worker knows whether it was built for GPUs, so the first one chooses for all.
     ASSIGN_OR_RETURN(const v1::ListWorkersResponse first, cluster->GrowTo(1, interrupted));
     if (first.workers(0).device() != "cpu") device = "cuda";

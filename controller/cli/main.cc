@@ -5,9 +5,11 @@
 
 #include "common/base/command_line.h"
 #include "common/plan/schedule.h"
+#include "common/topology/mesh.h"
 #include "controller/cli/cluster_commands.h"
 #include "controller/cli/export_command.h"
 #include "controller/cli/inspect_command.h"
+#include "controller/cli/plan_command.h"
 #include "controller/cli/run_command.h"
 #include "controller/cli/schedule_command.h"
 #include "controller/cli/worker_commands.h"
@@ -17,6 +19,7 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxPageSize = 1000;
+constexpr int kMaxLayouts = 1000;
 constexpr const char* kJsonHelp = "Print JSON";
 constexpr const char* kJobHelp = "A job file, in YAML or JSON";
 
@@ -124,6 +127,23 @@ void AddSchedule(CommandLine& line, ScheduleOptions& options) {
       .Action([&] { return RunSchedule(options, std::cout); });
 }
 
+void AddPlan(CommandLine& line, PlanCommandOptions& options) {
+  line.Add("plan", "Rank a job's layouts by simulated step time, with their memory and traffic",
+           R"(Examples:
+  lockstep plan job.yaml --workers 64 --hardware h100
+  lockstep doctor --json > here.json
+  lockstep plan job.yaml --workers 8 --memory 40GiB --hardware here.json)")
+      .Option("JOB", options.job_file, "", kJobHelp)
+      .Required()
+      .Option("--workers", options.workers, 1, Mesh::kMaxSize, "Workers (default: the job's own)")
+      .Option("--memory", options.memory, "SIZE", "Of one worker (default: the hardware's)")
+      .Option("--hardware", options.hardware, "NAME|FILE",
+              "h100, a100, cpu, or a file from doctor --json (default: h100 with a GPU, else cpu)")
+      .Option("--top", options.top, 1, kMaxLayouts, "Layouts to list")
+      .Flag("--json", options.json, kJsonHelp)
+      .Action([&] { return RunPlan(options, std::cout); });
+}
+
 int Main(int argc, char** argv) {
   CommandLine line(
       "lockstep", "Trains language models across many devices.",
@@ -137,11 +157,13 @@ Examples:
   ClusterOptions cluster;
   InspectOptions inspect;
   ScheduleOptions schedule;
+  PlanCommandOptions plan;
   AddRun(line, run);
   AddClusterCommands(line, cluster);
   AddInspect(line, inspect);
   AddExport(line);
   AddSchedule(line, schedule);
+  AddPlan(line, plan);
   ListWorkerCommands(line);
   if (argc > 1 && IsWorkerCommand(argv[1])) return HandOverToWorker(argv);
   return line.Run(argc, argv);

@@ -1,6 +1,10 @@
 #include "controller/cli/run_command.h"
 
+#include <sched.h>
+
+#include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <filesystem>
 #include <future>
 #include <iostream>
@@ -9,6 +13,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "common/base/gpus.h"
 #include "common/base/log.h"
 #include "common/base/signals.h"
 #include "common/base/status_macros.h"
@@ -24,7 +29,19 @@ namespace lockstep {
 namespace {
 
 constexpr int kMaxLocalWorkers = 64;
+constexpr int kMaxAutoCpuWorkers = 8;
 constexpr auto kSupervisionInterval = std::chrono::milliseconds(100);
+
+// An `auto` job gets every GPU, or else the cores, and at least what its given sizes need.
+int WorkersFor(const RunOptions& options, const v1::JobSpec& job) {
+  if (!job.parallelism().auto_()) return JobMesh(job).size();
+  int workers = options.device == "cpu" ? 0 : CountGpus(std::getenv("CUDA_VISIBLE_DEVICES"));
+  if (cpu_set_t cores; workers == 0 && sched_getaffinity(0, sizeof(cores), &cores) == 0) {
+    workers = std::min(CPU_COUNT(&cores) / std::max(1, options.threads), kMaxAutoCpuWorkers);
+  }
+  const auto [tp, dp, pp, ep] = JobLayout(job);
+  return std::max(workers, std::max(1, tp) * std::max({1, dp, ep}) * std::max(1, pp));
+}
 
 absl::StatusOr<LocalClusterOptions> PlanCluster(const RunOptions& options, const v1::JobSpec& job) {
   if (options.device != "auto" && options.device != "cpu" && options.device != "cuda") {
@@ -32,7 +49,7 @@ absl::StatusOr<LocalClusterOptions> PlanCluster(const RunOptions& options, const
         absl::StrCat("--device: '", options.device,
                      "' is not auto, cpu or cuda; CUDA_VISIBLE_DEVICES chooses among GPUs"));
   }
-  const int workers = JobMesh(job).size();
+  const int workers = WorkersFor(options, job);
   if (workers > kMaxLocalWorkers) {
     return absl::InvalidArgumentError(absl::StrCat("parallelism: the job needs ", workers,
                                                    " workers, and `lockstep run` starts at most ",

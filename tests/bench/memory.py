@@ -10,7 +10,7 @@ from tests.bench.harness import Bench, Json, Workload, print_table
 _STEPS = 2
 
 _COMMON = {"heads": 8, "kv_heads": 8, "vocab": 256}
-_SHAPES: dict[str, Workload] = {
+SHAPES: dict[str, Workload] = {
     # Mostly weights and optimizer state.
     "wide": _COMMON
     | {"hidden": 1024, "intermediate": 2816, "layers": 4}
@@ -39,7 +39,7 @@ _OPTIONS = [
 
 
 def _peak_mib(bench: Bench, option: _Option, enabled: bool) -> float:
-    job = bench.job(_SHAPES[option.shape], **option.layout)
+    job = bench.job(SHAPES[option.shape], **option.layout)
     job["training"]["steps"] = _STEPS
     if enabled:
         job[option.section][option.field] = option.value
@@ -62,6 +62,6 @@ def run(bench: Bench) -> None:
         ["option", "shape", "layout", "without", "with", "ratio"],
         [_row(bench, option) for option in _OPTIONS],
     )
-    columns = list(_SHAPES["wide"])
-    rows = [[name, *(str(shape[key]) for key in columns)] for name, shape in _SHAPES.items()]
+    columns = list(SHAPES["wide"])
+    rows = [[name, *(str(shape[key]) for key in columns)] for name, shape in SHAPES.items()]
     print_table("The shapes", ["shape", *columns], rows)

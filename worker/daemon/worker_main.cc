@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
@@ -22,6 +23,8 @@
 #include "worker/daemon/agent.h"
 #include "worker/daemon/connection.h"
 #include "worker/daemon/host.h"
+#include "worker/daemon/launcher.h"
+#include "worker/daemon/node.h"
 #include "worker/daemon/reexecution.h"
 
 namespace lockstep {
@@ -29,10 +32,13 @@ namespace {
 
 constexpr size_t kMaxNameBytes = 128;
 constexpr int kMaxThreads = 1024;
+constexpr int kMaxNodeWorkers = 256;
 
 struct Flags {
-  std::string controller{kDefaultControllerAddress};
+  std::string controller;
   std::string device = "auto";
+  std::string workers;
+  int local_rank = -1;
   int threads = 0;
   std::string name;
   std::string advertise_address;
@@ -118,15 +124,49 @@ v1::Worker DescribeSelf(const Flags& flags, const std::string& address, const En
   reexecution.Run();
 }
 
-absl::Status Work(const Flags& flags, const EngineFactory& make_engine,
+absl::StatusOr<std::unique_ptr<Engine>> OpenEngine(const EngineFactory& make_engine,
+                                                   const EngineOptions& options,
+                                                   const LauncherHints& hints) {
+  if (options.device != "auto" || hints.Device() == "auto") return make_engine(options);
+  EngineOptions hinted = options;
+  hinted.device = hints.Device();
+  absl::StatusOr<std::unique_ptr<Engine>> engine = make_engine(hinted);
+  if (engine.ok()) return engine;
+  // Where `auto` means the CPU, the hints say nothing. Another GPU would be some other worker's.
+  ASSIGN_OR_RETURN(std::unique_ptr<Engine> plain, make_engine(options));
+  if (plain->device() != "cpu") return engine;
+  return plain;
+}
+
+absl::StatusOr<int> NodeWorkers(const Flags& flags, int gpus) {
+  const auto refuse = [](std::string_view why) {
+    return absl::InvalidArgumentError(absl::StrCat("--workers: ", why));
+  };
+  int workers = gpus;
+  if (flags.workers == "gpus") {
+    if (gpus == 0) return refuse("no GPU is visible; give a number for workers on the CPU");
+  } else if (!absl::SimpleAtoi(flags.workers, &workers) || workers < 1 ||
+             workers > kMaxNodeWorkers) {
+    return refuse(absl::StrCat("must be `gpus`, or a number from 1 to ", kMaxNodeWorkers));
+  }
+  if (flags.device.starts_with("cuda")) {
+    return refuse("chooses each worker's GPU, so leave out --device");
+  }
+  if (flags.device == "auto" && gpus > 0 && workers > gpus) {
+    return refuse(absl::StrCat("only ", gpus, " GPUs are visible; or else add --device cpu"));
+  }
+  return workers;
+}
+
+absl::Status Work(const Flags& flags, const LauncherHints& hints, const EngineFactory& make_engine,
                   const Reexecution& reexecution) {
-  RETURN_IF_ERROR(CheckFlags(flags));
   ASSIGN_OR_RETURN(const AgentOptions options, AgentOptionsOf(flags));
   ASSIGN_OR_RETURN(const Address controller, ParseAddress("--controller", flags.controller));
   BlockStopSignals();
   IgnoreWriteSignals();
   ASSIGN_OR_RETURN(const std::string address, AdvertisedAddress(flags, controller));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine, make_engine({flags.device, address}));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine,
+                   OpenEngine(make_engine, {flags.device, address}, hints));
   Agent agent(*engine, DescribeSelf(flags, address, *engine), options);
 
   const std::jthread watchdog([&](const std::stop_token& stop) {
@@ -145,6 +185,19 @@ absl::Status Work(const Flags& flags, const EngineFactory& make_engine,
   return status;
 }
 
+absl::Status Start(Flags flags, std::vector<std::string> arguments,
+                   const EngineFactory& make_engine, const Reexecution& reexecution) {
+  RETURN_IF_ERROR(CheckFlags(flags));
+  ASSIGN_OR_RETURN(LauncherHints hints, LauncherHints::Read(std::getenv));
+  if (flags.local_rank >= 0) hints.local_rank = flags.local_rank;
+  if (flags.controller.empty()) flags.controller = hints.controller;
+  if (flags.workers.empty()) return Work(flags, hints, make_engine, reexecution);
+  ASSIGN_OR_RETURN(const int workers, NodeWorkers(flags, hints.gpus));
+  return RunNode({.arguments = std::move(arguments),
+                  .workers = workers,
+                  .name = flags.name.empty() ? Printable(HostName()) : flags.name});
+}
+
 }  // namespace
 
 int WorkerMain(int argc, char** argv, const EngineFactory& make_engine) {
@@ -152,12 +205,17 @@ int WorkerMain(int argc, char** argv, const EngineFactory& make_engine) {
   Flags flags;
   CommandLine line("lockstep-worker", "Lends one device to a controller, for job after job.",
                    R"(Examples:
+  lockstep-worker --controller head:7470 --workers gpus
   lockstep-worker --controller 127.0.0.1:7470 --device cpu --threads 4
   lockstep-worker --controller head:7470 --device cuda:3 --name node1-gpu3)");
   line.root()
-      .Option("--controller", flags.controller, "HOST:PORT", "The controller; it may start later")
+      .Option("--controller", flags.controller, "HOST:PORT",
+              "The controller; it may start later (default: MASTER_ADDR, or 127.0.0.1:7470)")
       .FromEnvironment("LOCKSTEP_CONTROLLER")
       .Option("--device", flags.device, "DEVICE", "auto, cpu or cuda:N")
+      .Option("--workers", flags.workers, "gpus|N", "Start a worker for each GPU, or N workers")
+      .Option("--local-rank", flags.local_rank, 0, kMaxNodeWorkers - 1,
+              "Which GPU `auto` takes (default: LOCAL_RANK or SLURM_LOCALID)")
       .Option("--threads", flags.threads, 1, kMaxThreads,
               "Threads for tensor operations (default: a share of the host's cores)")
       .Option("--name", flags.name, "NAME", "A label (default: HOST-PID)")
@@ -168,7 +226,7 @@ int WorkerMain(int argc, char** argv, const EngineFactory& make_engine) {
       .Option("--teardown-timeout", flags.teardown_timeout, "TIME",
               "The worker re-executes itself if an attempt takes longer to stop")
       .Flag("--quiet", flags.quiet, "Log only errors")
-      .Action([&] { return Work(flags, make_engine, reexecution); });
+      .Action([&] { return Start(flags, {argv + 1, argv + argc}, make_engine, reexecution); });
   if (make_engine.add_commands) make_engine.add_commands(line);
   return line.Run(argc, argv);
 }

@@ -1,0 +1,76 @@
+#include "controller/cli/plan_command.h"
+
+#include <cstdlib>
+#include <fstream>
+#include <optional>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/base/gpus.h"
+#include "common/base/status_macros.h"
+#include "common/job/prepare.h"
+#include "common/job/problems.h"
+#include "common/layout/admission.h"
+#include "common/layout/search.h"
+#include "common/layout/units.h"
+#include "controller/cli/plan_report.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kMaxReportBytes = 1 << 20;
+
+absl::StatusOr<Hardware> ReadHardware(const std::string& name) {
+  if (name.empty()) {
+    return ReadHardware(CountGpus(std::getenv("CUDA_VISIBLE_DEVICES")) > 0 ? "h100" : "cpu");
+  }
+  if (const std::optional<Hardware> preset = HardwarePreset(name)) return *preset;
+  const std::string field = "--hardware: " + QuoteForMessage(name);
+  std::ifstream file(name, std::ios::binary);
+  if (!file)
+    return absl::InvalidArgumentError(field + " is not h100, a100, cpu or a readable file");
+  std::string text(kMaxReportBytes, '\0');
+  text.resize(file.read(text.data(), std::ssize(text)).gcount());
+  absl::StatusOr<Hardware> hardware = MeasuredHardware(text);
+  if (hardware.ok()) return hardware;
+  return absl::InvalidArgumentError(absl::StrCat(field, ": ", hardware.status().message()));
+}
+
+}  // namespace
+
+absl::Status RunPlan(const PlanCommandOptions& options, std::ostream& out) {
+  PlanReport report;
+  ASSIGN_OR_RETURN(report.hardware, ReadHardware(options.hardware));
+  if (!options.memory.empty()) {
+    const std::optional<double> bytes = ParseBytes(options.memory);
+    if (!bytes) {
+      return absl::InvalidArgumentError(absl::StrCat("--memory: ", QuoteForMessage(options.memory),
+                                                     " is not a size such as 80GiB or 512MB"));
+    }
+    report.hardware.memory_bytes = *bytes;
+  }
+  ASSIGN_OR_RETURN(report.job, ReadPreparedJobFile(options.job_file, ReadHubSettings()));
+  v1::JobSpec open = report.job;
+  if (!SizeOf(open.model())) {
+    return absl::InvalidArgumentError(
+        "model.graph: cannot be planned, because only the workers know its blocks' sizes");
+  }
+  report.workers = options.workers;
+  if (!open.parallelism().auto_()) {
+    ASSIGN_OR_RETURN(report.written, Estimator(open, report.hardware).Of(ChoiceOf(open)));
+    if (report.workers == 0) report.workers = report.written->choice.workers();
+    open = WithOpenChoices(open);
+  } else if (report.workers == 0) {
+    return absl::InvalidArgumentError("--workers is required for a job with parallelism.auto");
+  }
+
+  report.layouts = FastestLayouts(open, report.hardware, report.workers, options.top);
+  if (report.layouts.empty()) {
+    return absl::FailedPreconditionError(ExplainNoFit(open, report.hardware, report.workers));
+  }
+  out << (options.json ? PlanAsJson(report) : PlanAsText(report)) << '\n';
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep
