@@ -73,6 +73,19 @@ TEST(Layouts, TiedEmbeddingsStayIdenticalAcrossStages) {
   ExpectMatchesReference(SmallJob(kLlama, {kTied, "parallelism: {pp: 2, dp: 2}"}));
 }
 
+TEST(Layouts, LogitsTooManyForOneChunk) {
+  const auto job = [](const char* change) {
+    return SmallJob(kLlama, {kTied, "model: {llama: {vocab_size: 16411}}", change,
+                             "training: {steps: 2, global_batch_size: 44, micro_batch_size: 44}"});
+  };
+  const std::vector<v1::StepMetrics> expected = ReferenceCurve(job("{}"));
+  for (const char* change : {"training: {recompute: true}", "parallelism: {pp: 2, schedule: zbv}",
+                             "parallelism: {tp: 2, sequence_parallel: true}"}) {
+    SCOPED_TRACE(change);
+    ExpectSameCurve(Train(job(change)).steps, expected, 1e-5);
+  }
+}
+
 TEST(Layouts, ThirtyLayersOverFourStagesAllTrain) {
   const v1::JobSpec job =
       SmallJob(kLlama, {"model: {llama: {num_hidden_layers: 30}}", "parallelism: {pp: 4}",

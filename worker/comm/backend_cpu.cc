@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <fstream>
-#include <limits>
 #include <string>
 
 #include "ATen/Parallel.h"
@@ -10,6 +9,7 @@
 #include "worker/comm/backend.h"
 #include "worker/comm/gloo.h"
 #include "worker/device/peak.h"
+#include "worker/kernels/cpu/allocator.h"
 
 namespace lockstep {
 namespace {
@@ -32,12 +32,7 @@ int64_t WithinContainer(int64_t bytes) {
 class CpuBackend final : public Backend {
  public:
   CpuBackend(std::string address, CpuTransport transport)
-      : address_(std::move(address)), transport_(transport) {
-    // Each microbatch frees what the next allocates. Memory that went back to the system in
-    // between would have to be faulted in again.
-    mallopt(M_MMAP_THRESHOLD, 32 << 20);  // The most that glibc allows.
-    mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());
-  }
+      : address_(std::move(address)), transport_(transport) {}
 
   c10::Device device() const override { return c10::kCPU; }
 
@@ -72,11 +67,13 @@ class CpuBackend final : public Backend {
   }
 
   void ReleaseMemory() override {
+    arena_.Release();
     malloc_trim(0);
     std::ofstream("/proc/self/clear_refs") << 5;  // Resets VmHWM.
   }
 
  private:
+  cpu::Arena& arena_ = cpu::UseArenaForTensors();
   std::string address_;
   CpuTransport transport_;
 };

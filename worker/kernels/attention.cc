@@ -10,6 +10,7 @@
 #include "ATen/ops/scaled_dot_product_attention.h"
 #include "ATen/ops/tensor.h"
 #include "worker/kernels/autograd.h"
+#include "worker/kernels/cpu_attention.h"
 #include "worker/kernels/ops.h"
 
 namespace lockstep {
@@ -17,6 +18,7 @@ namespace {
 
 // Element i pairs with i + head_dim / 2. A sign of -1 rotates back, which is the gradient.
 void Rotate(const at::Tensor& to, const at::Tensor& from, const Rotation& rotation, int sign) {
+  if (RotateOnCpu(to, from, rotation, sign)) return;
   if (!rotation.cos.defined()) {
     to.copy_(from);
     return;
@@ -81,7 +83,7 @@ Heads SplitHeads(const at::Tensor& qkv, int64_t kv_heads, const Rotation& rotati
   const at::Tensor input = qkv.detach();
   const at::Tensor copy = input.new_empty(shape);
   Rotate(copy.narrow(2, 0, heads + kv_heads), input.narrow(2, 0, heads + kv_heads), rotation, 1);
-  copy.slice(2, heads + kv_heads).copy_(input.slice(2, heads + kv_heads));
+  Rotate(copy.slice(2, heads + kv_heads), input.slice(2, heads + kv_heads), {}, 1);
 
   const Tensors parts = Differentiable(
       copy.split_with_sizes({heads, kv_heads, kv_heads}, 2), {qkv}, [=](const Tensors& gradients) {
@@ -89,13 +91,14 @@ Heads SplitHeads(const at::Tensor& qkv, int64_t kv_heads, const Rotation& rotati
         const Tensors into = result.split_with_sizes({heads, kv_heads, kv_heads}, 2);
         Rotate(into[0], gradients[0], rotation, -1);
         Rotate(into[1], gradients[1], rotation, -1);
-        into[2].copy_(gradients[2]);
+        Rotate(into[2], gradients[2], {}, -1);
         return Tensors{result};
       });
   return {parts[0], parts[1], parts[2]};
 }
 
 at::Tensor Attend(const Heads& heads, const AttendOptions& options) {
+  if (CanAttendOnCpu(heads, options)) return AttendOnCpu(heads, options);
   const at::Tensor query = heads.query.transpose(1, 2);
   at::Tensor key = heads.key.transpose(1, 2);
   at::Tensor value = heads.value.transpose(1, 2);

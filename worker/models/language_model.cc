@@ -2,8 +2,8 @@
 
 #include <utility>
 
-#include "worker/nn/cross_entropy.h"
 #include "worker/nn/embedding.h"
+#include "worker/nn/output_loss.h"
 
 namespace lockstep {
 namespace {
@@ -28,17 +28,15 @@ Block BuildHead(const BuildContext& build, const HeadOptions& options,
     const Range rows = weight.shards[0].spec.box[0];
     bias = &build.Create({{.spec = ShardSpec::Slice(options.bias, {vocabulary}, 0, rows)}});
   }
-  const ColumnParallelLinear projection(build.tp, weight, bias);
   if (settings.logits) {
+    const ColumnParallelLinear projection(build.tp, weight, bias);
     return [=](Context& context, const Tensors& inputs) {
       const at::Tensor x = transform ? transform(context, inputs[0]) : inputs[0];
       return Tensors{projection.Gathered(context, x).unflatten(0, inputs[1].sizes())};
     };
   }
-  return [=, group = build.tp.group](Context& context, const Tensors& inputs) {
-    const at::Tensor logits =
-        projection(context, transform ? transform(context, inputs[0]) : inputs[0]);
-    return Tensors{VocabularyParallelCrossEntropy(*group, logits, inputs[1], vocabulary).sum()};
+  return [=, loss = OutputLoss(build.tp, weight, bias)](Context& context, const Tensors& inputs) {
+    return Tensors{loss(context, transform ? transform(context, inputs[0]) : inputs[0], inputs[1])};
   };
 }
 

@@ -84,6 +84,9 @@ struct Context {
   // Scalars that the block adds to the objective, each summed over the microbatch's sequences and
   // the same on every tensor-parallel rank.
   Tensors auxiliary_losses;
+  // Optional: the gradient that the block's only output is likely to get, known early because that
+  // output is the model's loss.
+  std::function<at::Tensor()> expected_gradient;
 
   // What each earlier slice of these sequences remembered, and what this one has so far.
   std::span<const Tensors> earlier_slices;

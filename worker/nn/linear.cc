@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "ATen/ops/cat.h"
-#include "ATen/ops/linear.h"
 #include "worker/kernels/ops.h"
 #include "worker/nn/regions.h"
 
@@ -17,13 +16,14 @@ at::Tensor Product(Context& context, const at::Tensor& x, const Parameter& weigh
   const auto input = [region, kept = x.detach()] {
     return region ? StartGatheringTokens(*region, kept) : Arriving{kept, {}};
   };
-  const at::Tensor y = at::linear(input().Wait(), weight.value, bias ? bias->value : at::Tensor());
+  const at::Tensor y =
+      MatrixProduct(input().Wait(), weight.value.t(), bias ? bias->value : at::Tensor());
 
   const bool train_bias = bias != nullptr && bias->trainable();
   const auto backward = [=, &weight, queue = context.weight_gradients,
                          wanted = x.requires_grad()](const at::Tensor& dy) {
     Arriving dx;
-    if (wanted) dx.tensor = dy.mm(weight.value);
+    if (wanted) dx.tensor = MatrixProduct(dy, weight.value);
     if (wanted && region) dx = StartSumming(*region, dx.tensor);
     const auto accumulate = [=, &weight] {
       if (weight.trainable()) AccumulateProduct(weight.gradient, dy.t(), input().Wait());

@@ -1,7 +1,6 @@
 #include "worker/nn/norm.h"
 
 #include "ATen/ops/layer_norm.h"
-#include "worker/kernels/ops.h"
 
 namespace lockstep {
 
@@ -20,6 +19,12 @@ Norm Norm::LayerNorm(const BuildContext& build, const std::string& name, int64_t
 at::Tensor Norm::operator()(Context& /*context*/, const at::Tensor& x) const {
   if (bias_ == nullptr) return RmsNormalize(x, Track(*weight_), eps_);
   return at::layer_norm(x, {x.size(-1)}, Track(*weight_), Track(*bias_), eps_);
+}
+
+Residual Norm::AfterSum(Context& context, const at::Tensor& x, const at::Tensor& branch) const {
+  if (bias_ == nullptr) return AddAndRmsNormalize(x, branch, Track(*weight_), eps_);
+  const at::Tensor sum = branch.defined() ? x + branch : x;
+  return {sum, (*this)(context, sum)};
 }
 
 }  // namespace lockstep

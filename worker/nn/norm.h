@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 
+#include "worker/kernels/ops.h"
 #include "worker/nn/context.h"
 
 namespace lockstep {
@@ -19,6 +20,9 @@ class Norm {
 
   // [local tokens, features] -> the same
   at::Tensor operator()(Context& context, const at::Tensor& x) const;
+  // x + branch, or x if there is no `branch`, and the norm of that. Going on from the sum given
+  // here, rather than from x, saves the backward pass an addition.
+  Residual AfterSum(Context& context, const at::Tensor& x, const at::Tensor& branch = {}) const;
 
  private:
   Norm(const Parameter& weight, double eps) : weight_(&weight), eps_(eps) {}

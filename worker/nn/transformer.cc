@@ -94,15 +94,18 @@ at::Tensor Mlp::Local(Context& context, const at::Tensor& x) const {
 
 at::Tensor TransformerLayer::operator()(Context& context, const at::Tensor& x,
                                         const at::Tensor& mask) const {
-  const auto residual = [&](const at::Tensor& input, const Norm& norm, const auto& branch) {
-    const at::Tensor sum =
-        input +
-        context.Dropout(branch(norm_first ? norm(context, input) : input), residual_dropout, tp);
-    return norm_first ? sum : norm(context, sum);
+  const auto dropped = [&](const at::Tensor& branch) {
+    return context.Dropout(branch, residual_dropout, tp);
   };
-  const at::Tensor attended =
-      residual(x, attention_norm, [&](const at::Tensor& h) { return attention(context, h, mask); });
-  return residual(attended, mlp_norm, [&](const at::Tensor& h) { return mlp(context, h); });
+  if (!norm_first) {
+    const at::Tensor h =
+        attention_norm.AfterSum(context, x, dropped(attention(context, x, mask))).normalized;
+    return mlp_norm.AfterSum(context, h, dropped(mlp(context, h))).normalized;
+  }
+  const Residual first = attention_norm.AfterSum(context, x);
+  const Residual second =
+      mlp_norm.AfterSum(context, first.sum, dropped(attention(context, first.normalized, mask)));
+  return second.sum + dropped(mlp(context, second.normalized));
 }
 
 }  // namespace lockstep

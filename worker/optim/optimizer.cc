@@ -3,10 +3,10 @@
 #include <ranges>
 
 #include "ATen/TensorOperators.h"
-#include "ATen/ops/_fused_adamw.h"
 #include "ATen/ops/_fused_sgd.h"
 #include "ATen/ops/zeros.h"
 #include "common/base/hash.h"
+#include "worker/kernels/adamw.h"
 
 namespace lockstep {
 namespace {
@@ -56,10 +56,9 @@ Optimizer::Optimizer(std::span<const Bucket> buckets, c10::Device device,
 void Optimizer::Update(const Group& group, double learning_rate, double weight_decay,
                        const at::Tensor& divisor, const at::Tensor& skip) const {
   if (const auto* adam = std::get_if<AdamW>(&rule_)) {
-    at::_fused_adamw_(group.weights, group.gradients, group.slots[0], group.slots[1],
-                      /*max_exp_avg_sqs=*/{}, std::vector(group.weights.size(), steps_),
-                      learning_rate, adam->beta1, adam->beta2, weight_decay, adam->eps,
-                      /*amsgrad=*/false, /*maximize=*/false, divisor, skip);
+    UpdateWithAdamW(
+        group.weights, group.gradients, group.slots[0], group.slots[1],
+        {learning_rate, adam->beta1, adam->beta2, adam->eps, weight_decay, steps_, divisor, skip});
     return;
   }
   // A momentum buffer that starts at zero needs no special first step.

@@ -173,6 +173,10 @@ class Interpreter {
                        .random = options_.random.Fork(SliceOf(action)).Fork(node),
                        .earlier_slices = std::span(remembered).first(action.slice),
                        .document_starts = batch_[SliceOf(action)].document_starts};
+    if (const ModelGraph::Node& definition = graph_.nodes()[node];
+        definition.first_output == graph_.result() && definition.block.outputs.size() == 1) {
+      context.expected_gradient = [this] { return ResultGradient(); };
+    }
     LiveBlock& block = Live(action).emplace_back(
         model_, node, std::move(context), plan_.forward_only ? Keep::kNothing : options_.keep);
     BlockCall::Roots roots = block.call.Forward(std::move(inputs));
@@ -210,20 +214,28 @@ class Interpreter {
     }
   }
 
+  at::Tensor One() const { return at::ones({}, model_.device()); }
+
+  // Always the same tensor, by which a block recognises the gradient that it expected.
+  const at::Tensor& ResultGradient() {
+    if (!result_gradient_.defined()) {
+      result_gradient_ = (options_.result_gradient ? options_.result_gradient() : One())
+                             .to(graph_.type(graph_.result()).dtype);
+    }
+    return result_gradient_;
+  }
+
   BlockCall::Roots TakeSeeds(const Action& action, const LiveBlock& block, Values& gradients) {
-    const auto one = [&] { return at::ones({}, model_.device()); };
     const ModelGraph::Node& node = graph_.nodes()[block.node];
     BlockCall::Roots seeds;
     for (size_t i = 0; i < node.block.outputs.size(); ++i) {
       const int value = node.first_output + static_cast<int>(i);
       at::Tensor& seed = seeds.outputs.emplace_back(std::move(gradients[value]));
-      if (value == graph_.result()) {
-        Accumulate(seed, options_.result_gradient ? options_.result_gradient() : one());
-      }
+      if (value == graph_.result()) Accumulate(seed, ResultGradient());
     }
     for (size_t i = 0; i < block.auxiliary_losses; ++i) {
       seeds.auxiliary_losses.push_back(
-          options_.auxiliary_gradient.defined() ? options_.auxiliary_gradient : one());
+          options_.auxiliary_gradient.defined() ? options_.auxiliary_gradient : One());
     }
     for (const at::Tensor& leaf :
          std::exchange(remembered_[{block.node, action.microbatch}][action.slice], {})) {
@@ -255,6 +267,7 @@ class Interpreter {
   // By node and microbatch: what each slice left for the later ones.
   std::map<std::pair<int, int>, std::vector<Tensors>> remembered_;
   std::map<const Parameter*, int> unfinished_users_;
+  at::Tensor result_gradient_;
   RunResult result_;
 };
 

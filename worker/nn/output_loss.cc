@@ -1,0 +1,83 @@
+#include "worker/nn/output_loss.h"
+
+#include <algorithm>
+
+#include "ATen/ops/stack.h"
+#include "worker/nn/cross_entropy.h"
+#include "worker/nn/linear.h"
+#include "worker/nn/regions.h"
+
+namespace lockstep {
+namespace {
+
+// Each chunk passes over the weight and its gradient, and needs enough tokens to make up for that.
+// It is the same on every rank of the group, as each chunk has a collective.
+int64_t DefaultChunkTokens(int64_t vocabulary, int ranks, bool on_cpu) {
+  const int64_t logits = int64_t{1} << (on_cpu ? 22 : 26);
+  return std::max<int64_t>(on_cpu ? 256 : 1024, logits * ranks / vocabulary);
+}
+
+}  // namespace
+
+OutputLoss::OutputLoss(const TensorParallel& tp, const Parameter& weight, const Parameter* bias,
+                       int64_t chunk_tokens)
+    : tp_(tp),
+      weight_(&weight),
+      bias_(bias),
+      vocabulary_(weight.shards[0].spec.global_shape[0]),
+      chunk_tokens_(chunk_tokens > 0
+                        ? chunk_tokens
+                        : DefaultChunkTokens(vocabulary_, tp.size(), weight.value.is_cpu())) {}
+
+OutputLoss::Pass OutputLoss::RunChunks(const at::Tensor& x, const at::Tensor& targets,
+                                       const at::Tensor& gradient, bool x_needs_gradient) const {
+  const c10::AutoGradMode recording(gradient.defined());
+  const int64_t tokens = x.size(0);
+  const int chunks = static_cast<int>((tokens + chunk_tokens_ - 1) / chunk_tokens_);
+  Pass pass;
+  if (gradient.defined() && x_needs_gradient) pass.x_gradient = x.new_empty(x.sizes());
+  Tensors losses;
+  Context immediate;  // A weight gradient that waited would keep its chunk of logits.
+  for (int i = 0; i < chunks; ++i) {
+    const auto [begin, end] = EvenSplit(tokens, chunks, i);
+    const at::Tensor part =
+        x.slice(0, begin, end).detach().requires_grad_(pass.x_gradient.defined());
+    const at::Tensor loss =
+        VocabularyParallelCrossEntropy(*tp_.group, Linear(immediate, part, *weight_, bias_),
+                                       targets.slice(0, begin, end), vocabulary_)
+            .sum();
+    losses.push_back(loss.detach());
+    if (gradient.defined()) Backpropagate({loss}, {gradient});
+    if (pass.x_gradient.defined()) pass.x_gradient.slice(0, begin, end).copy_(part.grad());
+  }
+  pass.loss = at::stack(losses).sum();
+  return pass;
+}
+
+at::Tensor OutputLoss::operator()(Context& context, const at::Tensor& x,
+                                  const at::Tensor& targets) const {
+  if (targets.numel() <= chunk_tokens_) {
+    const at::Tensor logits = ColumnParallelLinear(tp_, *weight_, bias_)(context, x);
+    return VocabularyParallelCrossEntropy(*tp_.group, logits, targets, vocabulary_).sum();
+  }
+
+  const at::Tensor entered = EnterRegion(tp_, x);
+  const at::Tensor input = entered.detach();
+  const at::Tensor flat = targets.flatten();
+  const bool wanted = entered.requires_grad();
+  const bool trainable = weight_->trainable() || (bias_ != nullptr && bias_->trainable());
+  at::Tensor expected;
+  if (c10::GradMode::is_enabled() && (wanted || trainable) && context.expected_gradient) {
+    expected = context.expected_gradient();
+  }
+  const Pass early = RunChunks(input, flat, expected, wanted);
+  const auto backward = [=, *this, x_gradient = early.x_gradient](const at::Tensor& gradient) {
+    if (!expected.defined()) return RunChunks(input, flat, gradient, wanted).x_gradient;
+    if (gradient.is_alias_of(expected)) return x_gradient;
+    const at::Tensor rest = RunChunks(input, flat, gradient - expected, wanted).x_gradient;
+    return wanted ? x_gradient + rest : rest;
+  };
+  return Differentiable(early.loss, entered, backward, trainable);
+}
+
+}  // namespace lockstep
