@@ -13,6 +13,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
+#include "common/access/flags.h"
+#include "common/access/secrets.h"
 #include "common/base/gpus.h"
 #include "common/base/status_macros.h"
 #include "common/checkpoint/file_system.h"
@@ -67,6 +69,9 @@ LocalCluster::~LocalCluster() {
 }
 
 absl::Status LocalCluster::StartController() {
+  // Other users of this machine can reach loopback too.
+  ASSIGN_OR_RETURN(const std::string token, NewToken());
+  environment_ = PrivateClusterEnvironment(token);
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot make a pipe");
   const Descriptor output(ends[0]);
@@ -75,14 +80,14 @@ absl::Status LocalCluster::StartController() {
     ASSIGN_OR_RETURN(controller_,
                      Subprocess::Start({options_.controller_program, "--listen", "127.0.0.1:0",
                                         "--rendezvous-ports", RendezvousPorts(), "--quiet"},
-                                       input.get()));
+                                       input.get(), STDERR_FILENO, environment_));
   }
   const std::string line = ReadLine(output.get());
   if (!line.starts_with(kListeningPrefix)) {
     return absl::UnavailableError(absl::StrCat(options_.controller_program, " did not start"));
   }
   ASSIGN_OR_RETURN(address_, ParseAddress("--listen", absl::StripPrefix(line, kListeningPrefix)));
-  client_ = std::make_unique<Client>(address_);
+  client_ = std::make_unique<Client>(address_, ClientCredentials{.token = token});
   return absl::OkStatus();
 }
 
@@ -99,7 +104,7 @@ absl::StatusOr<std::unique_ptr<Subprocess>> LocalCluster::StartWorker(size_t ind
   if (options_.threads > 0) command.push_back(absl::StrCat("--threads=", options_.threads));
   // Gloo announces every connection on standard output, which belongs to the command's results.
   const Descriptor discard(open("/dev/null", O_WRONLY | O_CLOEXEC));
-  return Subprocess::Start(command, discard.get());
+  return Subprocess::Start(command, discard.get(), STDERR_FILENO, environment_);
 }
 
 absl::StatusOr<v1::ListWorkersResponse> LocalCluster::GrowTo(

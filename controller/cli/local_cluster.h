@@ -47,6 +47,7 @@ class LocalCluster {
 
   LocalClusterOptions options_;
   Address address_;
+  std::vector<std::string> environment_;
   std::unique_ptr<Subprocess> controller_;
   std::unique_ptr<Client> client_;
   std::vector<std::unique_ptr<Subprocess>> workers_;

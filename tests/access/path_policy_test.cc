@@ -149,6 +149,8 @@ TEST_F(PathPolicyTest, ChecksTheSettingsBesideATokenizer) {
 TEST_F(PathPolicyTest, ChecksEachFieldForWhatIsDoneWithIt) {
   using Field = std::string* (*)(v1::JobSpec&);
   const std::vector<std::tuple<std::string, bool, Field>> fields = {
+      {"model.pretrained", false,
+       [](v1::JobSpec& job) { return job.mutable_model()->mutable_pretrained(); }},
       {"data.validation[0].path", false,
        [](v1::JobSpec& job) { return job.mutable_data()->add_validation()->mutable_path(); }},
       {"checkpoint.resume_from", false,

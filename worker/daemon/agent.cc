@@ -69,7 +69,7 @@ absl::Status Agent::Run() {
     UpdateDraining();
     Announce();
     lock.unlock();
-    if (absl::Status status = RunAttempt(attempt); !status.ok()) return status;
+    if (absl::Status status = RunAttempt(attempt, spec.job()); !status.ok()) return status;
     lock.lock();
     attempt_.reset();
     teardown_deadline_ = kNever;
@@ -81,12 +81,16 @@ absl::Status Agent::Run() {
   }
 }
 
-absl::Status Agent::RunAttempt(Attempt* attempt) {
+absl::Status Agent::RunAttempt(Attempt* attempt, const v1::JobSpec& job) {
   Say("starting");
-  const std::optional<v1::Failure> result =
-      attempt != nullptr
-          ? attempt->Run(*this)
-          : FailureOf(v1::Failure::REASON_COMMUNICATION, "the worker had left this attempt");
+  std::optional<v1::Failure> result;
+  if (attempt == nullptr) {
+    result = FailureOf(v1::Failure::REASON_COMMUNICATION, "the worker had left this attempt");
+  } else if (const absl::Status allowed = CheckJobPaths(job, options_.paths); !allowed.ok()) {
+    result = FailureOf(v1::Failure::REASON_FATAL, allowed.message());
+  } else {
+    result = attempt->Run(*this);
+  }
   // Whatever a broken device made of the attempt is no fault of the job, and is not reported.
   if (absl::Status status = engine_.Reset(); !status.ok()) return status;
   // An attempt that was aborted fails too, with an error that says nothing of the cause.

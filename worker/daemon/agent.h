@@ -13,6 +13,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "common/access/path_policy.h"
 #include "lockstep/v1/worker.pb.h"
 #include "worker/trainer/engine.h"
 
@@ -23,6 +24,8 @@ struct AgentOptions {
   absl::Duration grace_period = absl::Seconds(25);
   // How long an attempt that has been ended may take to stop.
   absl::Duration teardown_timeout = absl::Seconds(15);
+  // The controller has checked each job too, but links can differ between hosts, or appear later.
+  PathPolicy paths;
   bool quiet = false;
 };
 
@@ -65,7 +68,7 @@ class Agent final : private AttemptLink {
   bool IsGranted(int step) override;
   std::optional<StepOrder> AwaitGrant(int step) override;
 
-  absl::Status RunAttempt(Attempt* attempt);
+  absl::Status RunAttempt(Attempt* attempt, const v1::JobSpec& job);
   template <typename Change>
   void UpdateReport(Change change);
 

@@ -14,11 +14,10 @@ namespace {
 
 constexpr absl::Duration kRejoinDelay = absl::Milliseconds(100);
 
-// One stream, from waiting for the controller until it breaks.
+// One stream, until it breaks. It fails at once if there is no connection, and so tells why.
 absl::Status Join(v1::WorkerService::Stub& stub, Agent& agent, const std::stop_token& stop,
                   const std::function<void()>& on_joined) {
   grpc::ClientContext context;
-  context.set_wait_for_ready(true);
   const std::stop_callback cancel(stop, [&] { context.TryCancel(); });
   const auto stream = stub.Join(&context);
   {
@@ -37,13 +36,14 @@ absl::Status Join(v1::WorkerService::Stub& stub, Agent& agent, const std::stop_t
 
 }  // namespace
 
-absl::Status StayConnected(const Address& controller, Agent& agent, const std::stop_token& stop) {
+absl::Status StayConnected(const Address& controller, const ClientCredentials& credentials,
+                           Agent& agent, const std::stop_token& stop) {
   const auto say = [&](std::string_view what) {
     agent.Say(absl::StrCat(what, " the controller at ", controller.ToString()));
   };
-  v1::WorkerService::Stub stub(NewChannel(controller));
+  v1::WorkerService::Stub stub(NewChannel(controller, credentials));
   say("waiting for");
-  while (true) {
+  for (std::string last_obstacle;;) {
     bool joined = false;
     const absl::Status status = Join(stub, agent, stop, [&] {
       joined = true;
@@ -51,11 +51,20 @@ absl::Status StayConnected(const Address& controller, Agent& agent, const std::s
     });
     agent.OnDisconnected();
     if (stop.stop_requested()) return absl::OkStatus();
-    if (absl::IsFailedPrecondition(status) || absl::IsUnimplemented(status)) {
+    if (absl::IsFailedPrecondition(status) || absl::IsUnimplemented(status) ||
+        absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status)) {
       return absl::FailedPreconditionError(absl::StrCat(
           "--controller: ", controller.ToString(), " refuses this worker: ", status.ToString()));
     }
     if (joined) say("lost, and waiting for,");
+    // These may pass, as when a certificate is renewed, so the worker stays.
+    const std::string_view obstacle =
+        absl::IsResourceExhausted(status) ? status.message() : TlsAdvice(status, credentials);
+    if (!joined && !obstacle.empty() && std::exchange(last_obstacle, obstacle) != obstacle) {
+      agent.Say(
+          absl::StrCat("cannot join the controller at ", controller.ToString(), ": ", obstacle),
+          /*is_error=*/true);
+    }
     absl::SleepFor(kRejoinDelay);
   }
 }

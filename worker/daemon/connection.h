@@ -4,6 +4,7 @@
 #include <stop_token>
 
 #include "absl/status/status.h"
+#include "common/access/credentials.h"
 #include "common/rpc/address.h"
 #include "worker/daemon/agent.h"
 
@@ -11,6 +12,7 @@ namespace lockstep {
 
 // Carries the agent's reports and assignments, and reconnects for as long as it takes. Returns when
 // stopped, or with an error if whatever answers at the address refuses this worker.
-absl::Status StayConnected(const Address& controller, Agent& agent, const std::stop_token& stop);
+absl::Status StayConnected(const Address& controller, const ClientCredentials& credentials,
+                           Agent& agent, const std::stop_token& stop);
 
 }  // namespace lockstep

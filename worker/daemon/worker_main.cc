@@ -14,6 +14,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
+#include "common/access/flags.h"
 #include "common/base/command_line.h"
 #include "common/base/log.h"
 #include "common/base/signals.h"
@@ -44,6 +45,8 @@ struct Flags {
   std::string advertise_address;
   std::string grace_period = absl::FormatDuration(AgentOptions().grace_period);
   std::string teardown_timeout = absl::FormatDuration(AgentOptions().teardown_timeout);
+  ClientFlags access;
+  PathFlags paths;
   bool quiet = false;
 };
 
@@ -68,6 +71,8 @@ absl::StatusOr<AgentOptions> AgentOptionsOf(const Flags& flags) {
   ASSIGN_OR_RETURN(options.grace_period, ParseTimeout("--grace-period", flags.grace_period));
   ASSIGN_OR_RETURN(options.teardown_timeout,
                    ParseTimeout("--teardown-timeout", flags.teardown_timeout));
+  ASSIGN_OR_RETURN(options.paths,
+                   flags.paths.Load({flags.access.token.file, flags.access.tls_key}));
   return options;
 }
 
@@ -162,6 +167,7 @@ absl::Status Work(const Flags& flags, const LauncherHints& hints, const EngineFa
                   const Reexecution& reexecution) {
   ASSIGN_OR_RETURN(const AgentOptions options, AgentOptionsOf(flags));
   ASSIGN_OR_RETURN(const Address controller, ParseAddress("--controller", flags.controller));
+  ASSIGN_OR_RETURN(const ClientCredentials credentials, flags.access.Load(controller));
   BlockStopSignals();
   IgnoreWriteSignals();
   ASSIGN_OR_RETURN(const std::string address, AdvertisedAddress(flags, controller));
@@ -176,7 +182,7 @@ absl::Status Work(const Flags& flags, const LauncherHints& hints, const EngineFa
   const StopSignalWatcher watcher([&] { agent.Drain(); });
   absl::Status status;
   std::jthread network([&](const std::stop_token& stop) {
-    status = StayConnected(controller, agent, stop);
+    status = StayConnected(controller, credentials, agent, stop);
     agent.Stop();
   });
   if (const absl::Status ran = agent.Run(); !ran.ok()) Abandon(agent, ran.message(), reexecution);
@@ -207,7 +213,8 @@ int WorkerMain(int argc, char** argv, const EngineFactory& make_engine) {
                    R"(Examples:
   lockstep-worker --controller head:7470 --workers gpus
   lockstep-worker --controller 127.0.0.1:7470 --device cpu --threads 4
-  lockstep-worker --controller head:7470 --device cuda:3 --name node1-gpu3)");
+  lockstep-worker --controller head:7470 --device cuda:3 --name node1-gpu3
+  lockstep-worker --controller head:7470 --tls-ca ca.pem --token-file worker.token)");
   line.root()
       .Option("--controller", flags.controller, "HOST:PORT",
               "The controller; it may start later (default: MASTER_ADDR, or 127.0.0.1:7470)")
@@ -227,6 +234,8 @@ int WorkerMain(int argc, char** argv, const EngineFactory& make_engine) {
               "The worker re-executes itself if an attempt takes longer to stop")
       .Flag("--quiet", flags.quiet, "Log only errors")
       .Action([&] { return Start(flags, {argv + 1, argv + argc}, make_engine, reexecution); });
+  flags.access.AddTo(line.root());
+  flags.paths.AddTo(line.root());
   if (make_engine.add_commands) make_engine.add_commands(line);
   return line.Run(argc, argv);
 }
