@@ -160,6 +160,19 @@ absl::StatusOr<std::unique_ptr<CheckpointDirectory>> CheckpointDirectory::Claim(
       new CheckpointDirectory(path, std::move(token), std::move(lock), files));
 }
 
+absl::StatusOr<std::unique_ptr<CheckpointDirectory>> CheckpointDirectory::Reclaim(
+    const std::string& path, const std::string& job_id, const std::string& token,
+    FileSystem& files) {
+  if (token.empty() || !CheckStillHeld(path, token).ok()) return Claim(path, job_id, files);
+  ASSIGN_OR_RETURN(Descriptor lock, Lock(path));
+  RETURN_IF_ERROR(CheckStillHeld(path, token));
+  // Only the holder's description changes, so a full disk must not cost the job its directory.
+  WriteAtomically(path, kTokenName, absl::StrCat(token, "\n", DescribeHolder(job_id), "\n"), files)
+      .IgnoreError();
+  return std::unique_ptr<CheckpointDirectory>(
+      new CheckpointDirectory(path, token, std::move(lock), files));
+}
+
 absl::StatusOr<std::string> CheckpointDirectory::Commit(const v1::JobSpec& job,
                                                         std::span<const v1::SaveResult> results) {
   RETURN_IF_ERROR(CheckStillHeld(path_, token_));

@@ -20,6 +20,11 @@ class CheckpointDirectory {
   // process dies. AlreadyExists, naming the holder, if a live job of any controller has it.
   static absl::StatusOr<std::unique_ptr<CheckpointDirectory>> Claim(
       const std::string& path, const std::string& job_id, FileSystem& files = FileSystem::Local());
+  // Like Claim, for a job that an earlier process gave `token`. If the directory still shows that,
+  // no other job has had it since, and the token stays.
+  static absl::StatusOr<std::unique_ptr<CheckpointDirectory>> Reclaim(
+      const std::string& path, const std::string& job_id, const std::string& token,
+      FileSystem& files = FileSystem::Local());
 
   const std::string& path() const { return path_; }
   // For AttemptSpec.directory_token. Each claim draws a new one.

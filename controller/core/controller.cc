@@ -6,70 +6,102 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "controller/core/placement.h"
 #include "google/protobuf/util/message_differencer.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int kHeartbeatsPerTimeout = 5;
+// A worker looks for a lost controller only now and then, so it gets this much on top of its
+// timeout.
+constexpr absl::Duration kRejoinAllowance = absl::Seconds(2);
+
+auto EndTime(const Job* job) {
+  return std::pair(job->record().end_time().seconds(), job->record().end_time().nanos());
+}
 
 }  // namespace
 
 Controller::Controller(const ControllerOptions& options)
-    : options_(options), next_port_(options.first_port) {}
+    : options_(options), scheduler_(options_, roster_) {}
 
 absl::Duration Controller::tick_interval() const {
   return std::min(options_.worker_timeout / 10, absl::Milliseconds(250));
 }
 
 Effects Controller::Apply(Event event, absl::Time now) {
+  now_ = now;
   Turn turn{.now = now};
   std::visit([&](auto& specific) { On(std::move(specific), turn); }, event);
-  for (const std::string& id : turn.effects.changed_jobs) {
-    const auto live = live_.find(id);
-    if (live == live_.end()) continue;
-    Announce(live->second, turn);
-    should_schedule_ |= live->second.job->WantsWorkers();
+  Settle(turn);
+  if (const bool workers_changed = roster_.TakeChange(); workers_changed || should_schedule_) {
+    scheduler_.Run(live_, turn);
+    Settle(turn);
+    should_schedule_ = false;
   }
-  RetireEndedJobs();
-  if (std::exchange(should_schedule_, false)) Schedule(turn);
+  Write(turn);
   return std::move(turn.effects);
+}
+
+void Controller::On(event::Restore restore, Turn& turn) {
+  std::ranges::sort(restore.jobs, {}, [](const JobState& state) { return state.job.order(); });
+  for (JobState& state : restore.jobs) {
+    last_order_ = state.job.order();
+    Entry& entry = jobs_[state.job.record().id()];
+    entry.ever_written = true;
+    entry.retired = state.job.record().has_end_time();
+    entry.job = std::make_unique<Job>(std::move(state), options_, turn);
+    if (entry.retired) {
+      ended_.push_front(entry.job.get());
+    } else {
+      live_.push_back(entry.job.get());
+    }
+    if (entry.job->has_attempt()) {
+      roster_.Expect(entry.job->record(), entry.job->port(), turn.now + kRejoinAllowance);
+    }
+  }
+  std::ranges::stable_sort(ended_, std::greater(), EndTime);
 }
 
 void Controller::On(event::Tick /*tick*/, Turn& turn) {
   // If the controller itself stood still, its workers' silence says nothing about them.
   const bool stalled = turn.now - last_tick_ > options_.worker_timeout / 2;
   last_tick_ = turn.now;
-  std::vector<std::string> silent;
-  for (auto& [id, worker] : workers_) {
-    if (stalled) worker.last_heard = turn.now;
-    if (turn.now - worker.last_heard < options_.worker_timeout) continue;
-    silent.push_back(id);
-    turn.effects.disconnects.push_back(worker.connection);
+  std::vector<Roster::Worker*> silent;
+  for (auto& [id, worker] : roster_.workers()) {
+    if (stalled) worker.last_heard = std::max(worker.last_heard, turn.now);
+    if (turn.now - worker.last_heard >= options_.worker_timeout) silent.push_back(&worker);
   }
-  for (const std::string& id : silent) {
-    Lose(id, absl::StrCat("was silent for ", absl::FormatDuration(options_.worker_timeout)), turn);
+  for (Roster::Worker* worker : silent) {
+    if (worker->connection == 0) {
+      Lose(*worker, "did not come back after the controller's restart", turn);
+    } else {
+      turn.effects.disconnects.push_back(worker->connection);
+      Lose(*worker, absl::StrCat("was silent for ", absl::FormatDuration(options_.worker_timeout)),
+           turn);
+    }
   }
-  for (auto& [id, live] : live_) live.job->OnTick(turn);
+  for (Job* job : live_) job->OnTick(stalled, turn);
+  should_schedule_ = true;
 }
 
 void Controller::On(event::Submit submit, Turn& turn) {
   absl::StatusOr<std::string>& answer = turn.effects.answer;
-  for (const Job* job : submitted_) {
-    if (submit.request_id.empty() || job->record().request_id() != submit.request_id) continue;
-    answer = job->record().id();
-    if (!google::protobuf::util::MessageDifferencer::Equals(job->record().spec(), submit.spec)) {
-      answer = absl::AlreadyExistsError(absl::StrCat("request_id: it made job ", job->record().id(),
-                                                     ", which has a different spec"));
+  for (const auto& [id, entry] : jobs_) {
+    const v1::Job& job = entry.job->record();
+    if (submit.request_id.empty() || job.request_id() != submit.request_id) continue;
+    answer = id;
+    if (!google::protobuf::util::MessageDifferencer::Equals(job.spec(), submit.spec)) {
+      answer = absl::AlreadyExistsError(
+          absl::StrCat("request_id: it made job ", id, ", which has a different spec"));
     }
     return;
   }
   const std::string& directory = submit.spec.checkpoint().directory();
-  for (const auto& [id, live] : live_) {
-    if (!directory.empty() && live.job->record().spec().checkpoint().directory() == directory) {
-      answer = absl::FailedPreconditionError(
-          absl::StrCat("checkpoint.directory: ", directory, " is in use by job ", id));
+  for (const Job* job : live_) {
+    if (directory.empty() || job->ended()) continue;
+    if (job->record().spec().checkpoint().directory() == directory) {
+      answer = absl::FailedPreconditionError(absl::StrCat(
+          "checkpoint.directory: ", directory, " is in use by job ", job->record().id()));
       return;
     }
   }
@@ -79,9 +111,9 @@ void Controller::On(event::Submit submit, Turn& turn) {
     return;
   }
   answer = submit.job_id;
-  LiveJob& live = live_[submit.job_id];
-  live.job = std::make_unique<Job>(std::move(submit), options_, turn);
-  submitted_.push_back(live.job.get());
+  Entry& entry = jobs_[submit.job_id];
+  entry.job = std::make_unique<Job>(std::move(submit), ++last_order_, options_, turn);
+  live_.push_back(entry.job.get());
 }
 
 void Controller::On(const event::Command& command, Turn& turn) {
@@ -93,54 +125,26 @@ void Controller::On(const event::Command& command, Turn& turn) {
   } else {
     turn.effects.answer = status;
   }
+  should_schedule_ = true;
 }
 
 void Controller::On(const event::Report& report, Turn& turn) {
-  Worker* worker = Admit(report, turn);
+  Roster::Worker* worker = roster_.Find(report.connection);
+  const bool new_stream = worker == nullptr;
+  if (new_stream) worker = roster_.Admit(report, turn);
   if (worker == nullptr) return;
-  worker->last_heard = turn.now;
-  worker->holds_attempt = report.report.has_attempt();
-  UpdateState(*worker);
-  if (worker->record.has_rank() && report.report.has_attempt()) {
-    live_.at(worker->record.job_id())
-        .job->OnReport(worker->record.rank(), report.report.attempt(), turn);
+  const bool begins_to_drain = report.report.draining() && !worker->draining;
+  roster_.Hear(*worker, report.report, turn.now);
+  if (worker->record.has_rank()) {
+    FindMutableJob(worker->record.job_id())->OnReport(worker->record.rank(), report.report, turn);
   }
-}
-
-// The sender of a report, which is registered if it is new. Null if its stream has been replaced.
-Controller::Worker* Controller::Admit(const event::Report& report, Turn& turn) {
-  if (const auto known = connections_.find(report.connection); known != connections_.end()) {
-    return &workers_.at(known->second);
-  }
-  const v1::Worker& self = report.report.worker();
-  const auto [entry, is_new] = workers_.try_emplace(self.id());
-  Worker& worker = entry->second;
-  if (is_new) {
-    worker.record = self;
-    worker.record.clear_state();
-    worker.record.clear_job_id();
-    worker.record.clear_rank();
-    turn.effects.log.push_back(
-        absl::StrCat("worker ", self.name(), " on ", self.host(), " joined with ", self.device()));
-  } else if (report.connection < worker.connection) {
-    return nullptr;
-  } else {
-    turn.effects.disconnects.push_back(worker.connection);
-    connections_.erase(worker.connection);
-  }
-  worker.connection = report.connection;
-  connections_[report.connection] = self.id();
-  Send(worker,
-       worker.record.has_rank()
-           ? live_.at(worker.record.job_id()).job->AssignmentFor(worker.record.rank())
-           : v1::Assignment(),
-       turn);
-  return &worker;
+  if (new_stream || begins_to_drain) SendAssignment(*worker, turn);
 }
 
 void Controller::On(event::Disconnected disconnected, Turn& turn) {
-  const auto known = connections_.find(disconnected.connection);
-  if (known != connections_.end()) Lose(std::string(known->second), "disconnected", turn);
+  if (Roster::Worker* worker = roster_.Find(disconnected.connection)) {
+    Lose(*worker, "disconnected", turn);
+  }
 }
 
 void Controller::On(event::Prepared prepared, Turn& turn) {
@@ -151,131 +155,156 @@ void Controller::On(event::Committed committed, Turn& turn) {
   if (Job* job = FindMutableJob(committed.job_id)) job->OnCommitted(std::move(committed), turn);
 }
 
-void Controller::Lose(const std::string& worker_id, std::string_view how, Turn& turn) {
-  const Worker& worker = workers_.at(worker_id);
+void Controller::On(const event::Written& written, Turn& turn) {
+  if (written.status != ledger_.status()) {
+    turn.effects.log.emplace_back(written.status.ok() ? "the state directory works again"
+                                                      : written.status.message());
+  }
+  for (const std::string& id : ledger_.EndWrite(written.status, turn.now).changed) {
+    const auto found = jobs_.find(id);
+    if (found == jobs_.end()) continue;
+    Entry& entry = found->second;
+    entry.ever_written |= written.status.ok();
+    if (!entry.ever_written) {
+      turn.effects.log.push_back(
+          absl::StrCat("job ", id, " is withdrawn, since it is not written"));
+      entry.job->OnCommand(event::Command::kForceCancel, turn).IgnoreError();
+      Announce(entry, turn);
+      Forget(id, turn);
+      continue;
+    }
+    entry.job->EndWrite(written.status, turn);
+    if (!entry.job->ended() || IsWithheld(entry)) continue;
+    Announce(entry, turn);
+    Retire(entry, turn);
+  }
+}
+
+void Controller::Lose(Roster::Worker& worker, std::string_view how, Turn& turn) {
   turn.effects.log.push_back(absl::StrCat("worker ", worker.record.name(), " ", how));
   if (worker.record.has_rank()) {
-    LiveJob& live = live_.at(worker.record.job_id());
-    live.crew[worker.record.rank()] = nullptr;
-    live.job->OnWorkerLost(worker.record.rank(), how, turn);
+    FindMutableJob(worker.record.job_id())->OnWorkerLost(worker.record.rank(), how, turn);
   }
-  connections_.erase(worker.connection);
-  workers_.erase(worker_id);
-  should_schedule_ = true;
+  roster_.Remove(worker);
 }
 
-void Controller::UpdateState(Worker& worker) {
-  v1::Worker::State state = v1::Worker::BUSY;
-  if (!worker.record.has_rank()) {
-    state = worker.holds_attempt ? v1::Worker::STOPPING : v1::Worker::IDLE;
+void Controller::Send(const Roster::Worker& worker, v1::Assignment assignment, Turn& turn) const {
+  if (worker.connection == 0) return;
+  if (!assignment.has_spec()) {
+    assignment.set_heartbeat_ms(static_cast<int>(absl::ToInt64Milliseconds(options_.heartbeat())));
+    assignment.set_dismissed(worker.draining);
   }
-  should_schedule_ |= state != worker.record.state();
-  worker.record.set_state(state);
-}
-
-void Controller::Send(const Worker& worker, v1::Assignment assignment, Turn& turn) const {
-  const absl::Duration heartbeat =
-      std::min(options_.worker_timeout / kHeartbeatsPerTimeout, absl::Minutes(1));
-  assignment.set_heartbeat_ms(static_cast<int>(absl::ToInt64Milliseconds(heartbeat)));
   turn.effects.assignments.push_back({worker.connection, std::move(assignment)});
 }
 
-void Controller::Announce(LiveJob& live, Turn& turn) {
-  const int64_t version = live.job->assignment_version();
-  if (std::exchange(live.announced_version, version) == version) return;
-  for (Worker* worker : live.crew) {
-    if (worker == nullptr) continue;
-    Send(*worker, live.job->AssignmentFor(worker->record.rank()), turn);
-    if (live.job->has_attempt()) continue;
-    worker->record.clear_job_id();
-    worker->record.clear_rank();
-    UpdateState(*worker);
-  }
-  if (!live.job->has_attempt()) live.crew.clear();
-}
-
-// Oldest first, but a job that does not fit holds up no other.
-void Controller::Schedule(Turn& turn) {
-  std::vector<const v1::Worker*> all;
-  all.reserve(workers_.size());
-  for (const auto& [id, worker] : workers_) all.push_back(&worker.record);
-  for (Job* job : submitted_) {
-    if (!job->WantsWorkers()) continue;
-    const auto placed = PlaceJob(job->record().spec(), all);
-    const std::optional<int> port = placed.ok() ? ChoosePort(*job) : std::nullopt;
-    if (!port) {
-      job->WaitFor(placed.ok() ? "waiting for a rendezvous port that no other job uses"
-                               : placed.status().message(),
-                   turn);
-      continue;
-    }
-    LiveJob& live = live_.at(job->record().id());
-    std::vector<Job::Seat> seats;
-    for (const v1::Worker* chosen : *placed) {
-      Worker& worker = workers_.at(chosen->id());
-      worker.record.set_job_id(job->record().id());
-      worker.record.set_rank(static_cast<int>(seats.size()));
-      worker.port = *port;
-      UpdateState(worker);
-      live.crew.push_back(&worker);
-      seats.push_back({chosen, ThreadsFor(*chosen, all)});
-    }
-    job->Start(seats, *port, turn);
-    Announce(live, turn);
+void Controller::SendAssignment(const Roster::Worker& worker, Turn& turn) const {
+  if (!worker.record.has_rank()) {
+    Send(worker, {}, turn);
+  } else if (const Job* job = FindJob(worker.record.job_id()); job->has_attempt()) {
+    // Otherwise Announce is about to let the worker go.
+    Send(worker, job->AssignmentFor(worker.record.rank()), turn);
   }
 }
 
-// Goes round the range, so that a port rests before it is used again.
-std::optional<int> Controller::ChoosePort(const Job& job) {
-  std::set<int> used = job.taken_ports();
-  for (const auto& [id, worker] : workers_) {
-    if (worker.record.state() != v1::Worker::IDLE) used.insert(worker.port);
+void Controller::Settle(Turn& turn) {
+  // A copy, since retiring one job changes or forgets others.
+  for (const std::string& id : std::set(turn.effects.changed_jobs)) {
+    const auto found = jobs_.find(id);
+    if (found == jobs_.end()) continue;
+    Entry& entry = found->second;
+    const bool urgent = turn.urgent_jobs.erase(id) > 0;
+    const Ledger::Ticket ticket = ledger_.NoteChange(id, urgent, turn.now);
+    if (urgent) entry.ticket = ticket;
+    should_schedule_ |= entry.job->WantsWorkers();
+    if (IsWithheld(entry)) continue;
+    Announce(entry, turn);
+    Retire(entry, turn);
   }
-  for (int left = options_.last_port - options_.first_port; left >= 0; --left) {
-    const int port = next_port_;
-    next_port_ = port == options_.last_port ? options_.first_port : port + 1;
-    if (!used.contains(port)) return port;
-  }
-  return std::nullopt;
 }
 
-void Controller::RetireEndedJobs() {
-  for (auto live = live_.begin(); live != live_.end();) {
-    if (!live->second.job->ended()) {
-      ++live;
-      continue;
-    }
-    ended_.push_front(std::move(live->second.job));
-    live = live_.erase(live);
-    if (ended_.size() > kMaxEndedJobsWithMetrics) {
-      ended_[kMaxEndedJobsWithMetrics]->ForgetOldMetrics();
-    }
-    if (ended_.size() > kMaxEndedJobs) {
-      std::erase(submitted_, ended_.back().get());
-      ended_.pop_back();
-    }
+// If the controller died between letting a finished job's workers go and writing that it has ended,
+// the next one would have to run the job again.
+bool Controller::IsWithheld(const Entry& entry) const {
+  return entry.job->ended() && entry.job->ended_cleanly() && !ledger_.OutcomeOf(entry.ticket) &&
+         !roster_.CrewOf(entry.job->record().id()).empty();
+}
+
+void Controller::Announce(Entry& entry, Turn& turn) {
+  const Job& job = *entry.job;
+  const int64_t version = job.assignment_version();
+  if (std::exchange(entry.announced_version, version) == version) return;
+  for (const Roster::Worker* worker : roster_.CrewOf(job.record().id())) {
+    if (worker != nullptr) Send(*worker, job.AssignmentFor(worker->record.rank()), turn);
   }
+  if (!job.has_attempt()) roster_.Unseat(job.record().id());
+}
+
+void Controller::Retire(Entry& entry, Turn& turn) {
+  if (!entry.job->ended() || std::exchange(entry.retired, true)) return;
+  std::erase(live_, entry.job.get());
+  ended_.push_front(entry.job.get());
+  if (ended_.size() > kMaxEndedJobsWithMetrics) {
+    Job& older = *ended_[kMaxEndedJobsWithMetrics];
+    older.ForgetOldMetrics();
+    ledger_.NoteChange(older.record().id(), /*urgent=*/false, turn.now);
+  }
+  if (ended_.size() > kMaxEndedJobs) Forget(std::string(ended_.back()->record().id()), turn);
+}
+
+void Controller::Forget(const std::string& id, Turn& turn) {
+  Job* job = FindMutableJob(id);
+  std::erase(live_, job);
+  std::erase(ended_, job);
+  jobs_.erase(id);
+  ledger_.NoteForgotten(id, turn.now);
+}
+
+void Controller::Write(Turn& turn) {
+  const Ledger::Batch* batch = ledger_.BeginWrite(turn.now);
+  if (batch == nullptr) return;
+  StateWrite& write = turn.effects.write.emplace();
+  write.forgotten_jobs = batch->forgotten;
+  for (const std::string& id : batch->changed)
+    write.jobs.push_back(FindMutableJob(id)->BeginWrite());
 }
 
 Job* Controller::FindMutableJob(const std::string& id) const {
-  if (const auto live = live_.find(id); live != live_.end()) return live->second.job.get();
-  for (const std::unique_ptr<Job>& job : ended_) {
-    if (job->record().id() == id) return job.get();
-  }
-  return nullptr;
+  const auto found = jobs_.find(id);
+  return found == jobs_.end() ? nullptr : found->second.job.get();
 }
 
 const Job* Controller::FindJob(const std::string& id) const { return FindMutableJob(id); }
 
-std::vector<const Job*> Controller::Jobs() const { return {submitted_.begin(), submitted_.end()}; }
+Ledger::Ticket Controller::TicketOf(const std::string& job_id) const {
+  const auto found = jobs_.find(job_id);
+  return found == jobs_.end() ? 0 : found->second.ticket;
+}
+
+std::vector<const Job*> Controller::Jobs() const {
+  std::vector<const Job*> jobs;
+  jobs.reserve(jobs_.size());
+  for (const auto& [id, entry] : jobs_) jobs.push_back(entry.job.get());
+  std::ranges::sort(jobs, {}, &Job::order);
+  return jobs;
+}
 
 std::vector<v1::Worker> Controller::Workers() const {
   std::vector<v1::Worker> workers;
-  workers.reserve(workers_.size());
-  for (const auto& [id, worker] : workers_) workers.push_back(worker.record);
+  workers.reserve(roster_.workers().size());
+  for (const auto& [id, worker] : roster_.workers()) {
+    if (worker.connection == 0) continue;
+    workers.push_back(worker.record);
+    workers.back().set_silent_seconds(absl::ToDoubleSeconds(now_ - worker.last_heard));
+  }
   std::ranges::stable_sort(
       workers, {}, [](const v1::Worker& worker) { return std::tie(worker.host(), worker.name()); });
   return workers;
+}
+
+bool Controller::IsDraining() const {
+  return std::ranges::any_of(roster_.workers(), [](const auto& entry) {
+    return entry.second.draining && entry.second.record.has_rank();
+  });
 }
 
 absl::Status NoSuchJobError(std::string_view id) {

@@ -2,12 +2,15 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <set>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "lockstep/v1/state.pb.h"
 #include "lockstep/v1/worker.pb.h"
 
 namespace lockstep {
@@ -29,7 +32,20 @@ struct DamagedSteps {
   std::set<int> other_run;
 };
 
+// A job as it goes to the state directory, or comes from it.
+struct JobState {
+  v1::StoredJob job;
+  // In a write: those that are new. Ones before `first_kept_step` are to be deleted.
+  std::vector<v1::StepMetrics> metrics;
+  int first_kept_step = 0;
+};
+
 namespace event {
+
+// What an earlier controller had written. Only as the first event.
+struct Restore {
+  std::vector<JobState> jobs;
+};
 
 // Time has passed.
 struct Tick {};
@@ -72,16 +88,24 @@ struct Committed {
   std::vector<std::string> warnings;
 };
 
+// Answers a StateWrite.
+struct Written {
+  absl::Status status;
+};
+
 }  // namespace event
 
-using Event = std::variant<event::Tick, event::Submit, event::Command, event::Report,
-                           event::Disconnected, event::Prepared, event::Committed>;
+using Event =
+    std::variant<event::Restore, event::Tick, event::Submit, event::Command, event::Report,
+                 event::Disconnected, event::Prepared, event::Committed, event::Written>;
 
 namespace task {
 
 // Claim the job's directory unless it is held already, and find the checkpoint to start from.
 struct Prepare {
   DamagedSteps damaged;
+  // Of the job's earlier claim, which may have been another controller process's.
+  std::string directory_token;
 };
 
 // Make a checkpoint of the ranks' results or else discard them, then apply retention.
@@ -104,6 +128,12 @@ struct StorageTask {
   std::variant<task::Prepare, task::Commit, task::Release> work;
 };
 
+// One transaction on the state directory. The next comes only after event::Written.
+struct StateWrite {
+  std::vector<JobState> jobs;
+  std::set<std::string> forgotten_jobs;
+};
+
 struct Effects {
   struct Assign {
     ConnectionId connection = 0;
@@ -115,8 +145,17 @@ struct Effects {
   std::vector<Assign> assignments;
   std::vector<ConnectionId> disconnects;
   std::vector<StorageTask> storage;
+  std::optional<StateWrite> write;
   std::set<std::string> changed_jobs;
   std::vector<std::string> log;
+};
+
+// One application of an event: when it happens, and where its effects go.
+struct Turn {
+  absl::Time now;
+  Effects effects;
+  // Changed jobs that are to be written at once.
+  std::set<std::string> urgent_jobs;
 };
 
 }  // namespace lockstep

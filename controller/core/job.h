@@ -1,5 +1,5 @@
 // The life of one job: its attempts, checkpoints, pauses and end. It knows its workers only as
-// ranks; controller.h finds them.
+// ranks; scheduler.h finds them.
 #pragma once
 
 #include <cstdint>
@@ -11,17 +11,12 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "controller/core/attempt.h"
 #include "controller/core/events.h"
 #include "controller/core/options.h"
-#include "controller/core/progress.h"
+#include "controller/core/restarts.h"
 
 namespace lockstep {
-
-// One application of an event: when it happens, and where its effects go.
-struct Turn {
-  absl::Time now;
-  Effects effects;
-};
 
 class Job {
  public:
@@ -31,98 +26,127 @@ class Job {
   };
 
   // `options` must outlive this.
-  Job(event::Submit submission, const ControllerOptions& options, Turn& turn);
+  Job(event::Submit submission, int64_t order, const ControllerOptions& options, Turn& turn);
+  // Carries on from what an earlier controller wrote.
+  Job(JobState state, const ControllerOptions& options, Turn& turn);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
   absl::Status OnCommand(event::Command::Verb verb, Turn& turn);
   void OnPrepared(event::Prepared prepared, Turn& turn);
   void OnCommitted(event::Committed committed, Turn& turn);
-  void OnReport(int rank, const v1::AttemptReport& report, Turn& turn);
+  void OnReport(int rank, const v1::WorkerReport& report, Turn& turn);
   void OnWorkerLost(int rank, std::string_view how, Turn& turn);
-  void OnTick(Turn& turn);
+  // `stalled` says that the controller itself has stood still since the last one.
+  void OnTick(bool stalled, Turn& turn);
 
-  // While this holds, the controller calls Start, or WaitFor with the reason why it cannot.
+  // What is to go to the state directory, and then what became of it.
+  JobState BeginWrite();
+  void EndWrite(const absl::Status& status, Turn& turn);
+
+  // While this holds, the scheduler calls Start, or WaitFor with the reason why it cannot.
   bool WantsWorkers() const;
+  // False while it looks for its checkpoint or backs off.
+  bool CanStart(absl::Time now) const;
+  absl::Time waiting_since() const { return waiting_since_; }
   void Start(std::span<const Seat> seats, int port, Turn& turn);
   void WaitFor(std::string_view reason, Turn& turn);
+  // While this holds, the scheduler says whether there are workers for a larger layout.
+  bool WantsMoreWorkers() const;
+  void SetGrowing(bool growing, Turn& turn);
+  // How many ranks it can run with, most first.
+  const std::vector<int>& sizes() const { return sizes_; }
+  // Of the current attempt.
+  int port() const { return state_.attempt().rendezvous_port(); }
   // Ports that were in use since the last rendezvous that worked.
   const std::set<int>& taken_ports() const { return taken_ports_; }
+  // The ids of workers that it has got stuck on.
+  const std::set<std::string>& suspects() const { return suspects_; }
 
   bool has_attempt() const { return attempt_.has_value(); }
   // What the last attempt's `rank` is to do now.
   v1::Assignment AssignmentFor(int rank) const;
   // Grows whenever assignments change.
   int64_t assignment_version() const { return assignment_version_; }
+  bool ended_cleanly() const { return ended_cleanly_; }
 
   // Everything but `metrics`.
   const v1::Job& record() const { return record_; }
+  int64_t order() const { return state_.order(); }
   bool ended() const { return record_.has_end_time(); }
   // Each step once, in order, even if a restart has run it again.
   const std::deque<v1::StepMetrics>& metrics() const { return metrics_; }
   void ForgetOldMetrics();
 
  private:
-  struct Attempt {
-    Progress progress;
-    std::string host;
-    int port = 0;
-    // The step at which a pause or cancel takes effect.
-    std::optional<int> hold;
-    absl::Time last_progress;
-    // Once ranks have failed: which, when the first did, and its message.
-    std::set<int> failed_ranks;
-    absl::Time failure_time;
-    std::string first_failure;
-    int fatal_step = 0;  // How far the rank with the fatal error had come.
+  // How far a write to the state directory goes.
+  struct Written {
+    int attempt = 0;
+    int step = 0;
+    int metrics_step = 0;
   };
 
+  // job.cc: commands, checkpoints and the way to the end.
   void Cancel(bool force, Turn& turn);
   absl::Status Save();
-  int AgreeOnSave(Attempt& attempt);
-  void OnFailure(Attempt& attempt, int rank, const v1::Failure& failure, Turn& turn);
-  void RetryPort(int port, const std::string& cause, Turn& turn);
-  void Restart(const std::string& cause, Turn& turn);
   void Prepare(Turn& turn);
-  void DropAttempt(bool cleanly);
-
   // Acts on whatever has become possible, and brings the record up to date.
   void Advance(Turn& turn);
-  void AdvanceAttempt(Attempt& attempt, Turn& turn);
-  void RecordStep(v1::StepMetrics metrics);
+  void AdvanceAttempt(JobAttempt& attempt, Turn& turn);
+  void Collect(JobAttempt& attempt, Turn& turn);
+  void DropAttempt(bool cleanly, Turn& turn);
   void Finish(Turn& turn);
   void End(v1::Job::State state, const std::string& error, Turn& turn);
+
+  // job_recovery.cc: the ways in which an attempt is cut short.
+  void OnFailure(int rank, const v1::Failure& failure, Turn& turn);
+  void OnBreakdown(const JobAttempt::Breakdown& breakdown, Turn& turn);
+  void RetryPort(const std::string& cause, Turn& turn);
+  void PassOverCheckpoint(int rank, const v1::Failure& failure, Turn& turn);
+  void Restart(const std::string& cause, Turn& turn);
+  // Like Restart, for causes that are nobody's fault and so cost none of the budget.
+  void Move(v1::JobEvent::Kind kind, const std::string& cause, Turn& turn);
+  void LeaveAtRest(Turn& turn);
+  bool EndInstead(const std::string& cause, Turn& turn);
+  void Interrupt(bool cleanly, Turn& turn);
+
+  // job_status.cc: what people read.
   void UpdateState(Turn& turn);
-  std::string Detail() const;
+  v1::Job::State LiveState() const;
+  std::string Detail(absl::Time now) const;
+  void DescribeStart(int previous_dp, Turn& turn);
   std::string AdviceOnDivergence() const;
 
-  void AddEvent(v1::JobEvent::Kind kind, const std::string& message, Turn& turn);
-  void AddFindings(const std::vector<v1::Checkpoint>& checkpoints,
-                   const std::vector<std::string>& warnings, Turn& turn);
-  std::string NameRank(int rank) const;
   const v1::JobSpec& spec() const { return record_.spec(); }
   bool saves() const { return !spec().checkpoint().directory().empty(); }
+  bool failing() const { return !state_.fatal_error().empty(); }
+  // A restored attempt waits for its ranks and for its claim on the checkpoint directory.
+  bool rejoining() const { return attempt_ && (!start_ || !attempt_->awaited_ranks().empty()); }
+  bool trains() const { return attempt_ && attempt_->progress().ready(); }
 
   const ControllerOptions& options_;
-  v1::Job record_;
+  v1::StoredJob state_;
+  v1::Job& record_ = *state_.mutable_record();
   std::deque<v1::StepMetrics> metrics_;
+  Written writing_;
+  int written_metrics_step_ = 0;
+  Restarts restarts_;
 
   std::optional<StartPoint> start_;  // None while it is being looked up.
-  DamagedSteps damaged_;
-  std::vector<std::string> damage_reports_;  // What ranks said of those.
   std::set<int> committing_;
   int saved_step_ = 0;  // The job could start again from here without losing anything.
 
-  std::optional<Attempt> attempt_;
+  std::optional<JobAttempt> attempt_;
   int64_t assignment_version_ = 0;
   bool ended_cleanly_ = false;
-  std::set<int> taken_ports_;
-  int restarts_since_save_ = 0;
-  std::string waiting_for_;
-
-  std::string fatal_error_;  // Set a little before the job fails with it.
-  bool cancelling_ = false;
+  bool growing_ = false;
   bool finishing_ = false;  // Training is over; only commits remain.
+
+  std::vector<int> sizes_;
+  std::set<int> taken_ports_;
+  std::set<std::string> suspects_;
+  absl::Time waiting_since_;
+  std::string waiting_for_;
 };
 
 }  // namespace lockstep

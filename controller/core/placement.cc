@@ -1,15 +1,10 @@
 #include "controller/core/placement.h"
 
 #include <algorithm>
-#include <map>
-#include <set>
-#include <string>
 #include <tuple>
 
-#include "absl/algorithm/container.h"
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "common/job/job.h"
+#include "common/job/resolve.h"
 
 namespace lockstep {
 namespace {
@@ -31,8 +26,24 @@ std::vector<Workers> ByHost(Workers workers) {
   return hosts;
 }
 
-Workers Choose(const Workers& pool, size_t size, size_t tp) {
-  const std::vector<Workers> hosts = ByHost(pool);
+}  // namespace
+
+std::vector<int> JobSizes(const v1::JobSpec& job) {
+  const Layout layout = JobLayout(job);
+  const int replica = layout.tp * layout.pp;
+  std::vector<int> sizes = {replica * layout.dp};
+  if (!job.recovery().has_min_dp()) return sizes;
+  for (int dp = layout.dp - 1; dp >= job.recovery().min_dp(); --dp) {
+    if (job.training().global_batch_size() % dp != 0) continue;
+    v1::JobSpec shrunk = job;
+    shrunk.mutable_parallelism()->set_dp(dp);
+    if (ResolveJob(std::move(shrunk)).ok()) sizes.push_back(replica * dp);
+  }
+  return sizes;
+}
+
+Workers PlaceRanks(Workers candidates, size_t size, size_t tp) {
+  const std::vector<Workers> hosts = ByHost(std::move(candidates));
   Workers chosen;
   // The smallest host that holds the whole job leaves the larger ones to larger jobs.
   for (const Workers& host : hosts) {
@@ -51,59 +62,19 @@ Workers Choose(const Workers& pool, size_t size, size_t tp) {
   return chosen;
 }
 
-}  // namespace
-
-absl::StatusOr<Workers> PlaceJob(const v1::JobSpec& job,
-                                 std::span<const v1::Worker* const> workers) {
-  const Mesh mesh = JobMesh(job);
-  const size_t size = mesh.size();
-  Workers gpus;
-  Workers cpus;
-  std::set<std::string> missing_kinds;
-  int unfit = 0;
-  for (const v1::Worker* worker : workers) {
-    bool fits = true;
-    for (const v1::GraphBlock& block : job.model().graph().blocks()) {
-      if (absl::c_linear_search(worker->block_kinds(), block.kind())) continue;
-      missing_kinds.insert(block.kind());
-      fits = false;
-    }
-    if (!fits) {
-      ++unfit;
-    } else if (worker->state() == v1::Worker::IDLE) {
-      (worker->device() == "cpu" ? cpus : gpus).push_back(worker);
-    }
+void CoreShares::Add(const v1::Worker& worker) {
+  Share& share = shares_[{worker.host(), worker.core_set()}];
+  if (worker.threads() > 0) {
+    share.taken += worker.threads();
+  } else {
+    ++share.sharers;
   }
-  for (const Workers* pool : {&gpus, &cpus}) {
-    if (pool->size() >= size) return Choose(*pool, size, mesh.layout().tp);
-  }
-
-  std::string reason = absl::StrCat("waiting for workers: needs ", size, "; ", workers.size(),
-                                    " connected, ", gpus.size() + cpus.size(), " idle");
-  if (!gpus.empty() && !cpus.empty()) {
-    absl::StrAppend(&reason, " (", gpus.size(), " cuda and ", cpus.size(),
-                    " cpu, which a job cannot mix)");
-  }
-  if (unfit > 0) {
-    absl::StrAppend(&reason, ", ", unfit, " without the block kinds ",
-                    absl::StrJoin(missing_kinds, ", "));
-  }
-  return absl::UnavailableError(reason);
 }
 
-int ThreadsFor(const v1::Worker& worker, std::span<const v1::Worker* const> workers) {
+int CoreShares::ThreadsFor(const v1::Worker& worker) const {
   if (worker.threads() > 0) return worker.threads();
-  int cores = worker.cores();
-  int sharers = 0;
-  for (const v1::Worker* other : workers) {
-    if (other->host() != worker.host() || other->core_set() != worker.core_set()) continue;
-    if (other->threads() > 0) {
-      cores -= other->threads();
-    } else {
-      ++sharers;
-    }
-  }
-  return std::max(1, cores / std::max(1, sharers));
+  const Share& share = shares_.at({worker.host(), worker.core_set()});
+  return std::max(1, (worker.cores() - share.taken) / share.sharers);
 }
 
 }  // namespace lockstep

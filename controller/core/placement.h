@@ -1,21 +1,38 @@
 // Chooses the workers for a job's ranks.
 #pragma once
 
-#include <span>
+#include <map>
+#include <string>
+#include <utility>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "lockstep/v1/cluster.pb.h"
 
 namespace lockstep {
 
-// One IDLE worker for each rank. All have one type of device (GPUs if enough are idle) and the
-// job's kinds of block. They are on few hosts, with each tensor-parallel group on one where
-// possible. A failure's message says what the job waits for.
-absl::StatusOr<std::vector<const v1::Worker*>> PlaceJob(const v1::JobSpec& job,
-                                                        std::span<const v1::Worker* const> workers);
+// How many ranks `job` can run with, most first: its own layout, then each valid one with a lower
+// dp, down to `recovery.min_dp`.
+std::vector<int> JobSizes(const v1::JobSpec& job);
 
-// The worker's own setting, or else its share of the cores that it has in common with others.
-int ThreadsFor(const v1::Worker& worker, std::span<const v1::Worker* const> workers);
+// `size` of the `candidates`, by rank. They are on few hosts, with each group of `tp` on one where
+// possible.
+std::vector<const v1::Worker*> PlaceRanks(std::vector<const v1::Worker*> candidates, size_t size,
+                                          size_t tp);
+
+// Divides each host's cores among the workers that have them in common.
+class CoreShares {
+ public:
+  void Add(const v1::Worker& worker);
+  // The worker's own setting, or else its share. It must have been added.
+  int ThreadsFor(const v1::Worker& worker) const;
+
+ private:
+  struct Share {
+    int taken = 0;  // By workers with a setting of their own.
+    int sharers = 0;
+  };
+
+  std::map<std::pair<std::string, std::string>, Share> shares_;  // By host and set of cores.
+};
 
 }  // namespace lockstep

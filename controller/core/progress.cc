@@ -2,16 +2,33 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace lockstep {
 namespace {
 
-constexpr size_t kTimedSteps = 8;
+constexpr int kTimedSteps = 8;
 
 }  // namespace
 
 Progress::Progress(const v1::JobSpec& job, int ranks, int start_step)
-    : job_(job), ranks_(ranks, {.step = start_step}), step_(start_step), granted_(start_step) {}
+    : job_(job),
+      ranks_(ranks, {.step = start_step}),
+      ranks_at_{{start_step, ranks}},
+      step_(start_step),
+      granted_(start_step),
+      recorded_step_(start_step) {}
+
+void Progress::Adopt(int rank, const v1::Heard& heard) {
+  // No other rank is told of an attempt before rank 0 listens.
+  listening_ |= rank > 0;
+  granted_ = std::max(granted_, std::min(heard.granted_step(), job_.training().steps()));
+  for (const int step : heard.save_steps()) saves_.try_emplace(step);
+  CloseSaves(heard.acknowledged_save());
+  const int acknowledged = std::min(heard.acknowledged_step(), granted_);
+  ranks_[rank].adopted_acknowledgement = acknowledged;
+  if (acknowledged > ranks_[rank].step) MoveRank(rank, acknowledged);
+}
 
 bool Progress::Absorb(int rank, const v1::AttemptReport& report) {
   bool changed = false;
@@ -22,50 +39,96 @@ bool Progress::Absorb(int rank, const v1::AttemptReport& report) {
     ranks_[rank].ready = changed = true;
     ++ready_ranks_;
   }
-  for (const v1::StepMetrics& metrics : report.steps()) changed |= AbsorbStep(rank, metrics);
+  for (const v1::StepMetrics& metrics : report.steps()) {
+    if (ranks_[rank].step >= granted_ || metrics.step() != ranks_[rank].step + 1) continue;
+    AbsorbStep(rank, metrics);
+    changed = true;
+  }
   for (const v1::SaveResult& result : report.saves()) {
     const auto save = saves_.find(result.step());
-    if (save != saves_.end()) changed |= save->second.emplace(rank, result).second;
+    if (save == saves_.end() || result.step() <= last_taken_save_) continue;
+    changed |= save->second.try_emplace(rank, result).second;
   }
   return changed;
 }
 
-bool Progress::AbsorbStep(int rank, const v1::StepMetrics& metrics) {
-  if (ranks_[rank].step >= granted_ || metrics.step() != ranks_[rank].step + 1) return false;
-  ranks_[rank].step = metrics.step();
-  OpenStep& open = open_steps_[metrics.step()];
-  const double memory = std::max(open.metrics.peak_memory_mib(), metrics.peak_memory_mib());
-  if (rank == 0) open.metrics = metrics;
-  open.metrics.set_peak_memory_mib(memory);
-  ++open.reports;
-  return true;
+void Progress::AbsorbStep(int rank, const v1::StepMetrics& metrics) {
+  MoveRank(rank, metrics.step());
+  RankProgress& own = ranks_[rank];
+  if (std::isfinite(metrics.busy_seconds())) {
+    own.timed_steps = std::min(own.timed_steps + 1, kTimedSteps);
+    own.busy_seconds += (metrics.busy_seconds() - own.busy_seconds) / own.timed_steps;
+  }
+  v1::StepMetrics& open = open_steps_[metrics.step()];
+  const double memory = std::max(open.peak_memory_mib(), metrics.peak_memory_mib());
+  const double busy = std::max(open.busy_seconds(), metrics.busy_seconds());
+  const double wait = std::max(open.grant_wait_seconds(), metrics.grant_wait_seconds());
+  if (rank == 0) open = metrics;
+  open.set_peak_memory_mib(memory);
+  open.set_busy_seconds(busy);
+  open.set_grant_wait_seconds(wait);
+}
+
+void Progress::MoveRank(int rank, int step) {
+  const auto from = ranks_at_.find(std::exchange(ranks_[rank].step, step));
+  if (--from->second == 0) ranks_at_.erase(from);
+  ++ranks_at_[step];
 }
 
 std::vector<v1::StepMetrics> Progress::TakeSteps() {
+  step_ = ranks_at_.begin()->first;
   std::vector<v1::StepMetrics> steps;
-  while (!open_steps_.empty() && open_steps_.begin()->second.reports == ranks_.size()) {
-    steps.push_back(std::move(open_steps_.begin()->second.metrics));
-    open_steps_.erase(open_steps_.begin());
-    ++step_;
-    if (WillSave(step_) && !std::isfinite(steps.back().grad_norm())) skipped_saves_.insert(step_);
-    step_times_.push_back(steps.back().time());
-    if (step_times_.size() > kTimedSteps) step_times_.pop_front();
+  while (!open_steps_.empty() && open_steps_.begin()->first <= step_) {
+    auto open = open_steps_.extract(open_steps_.begin());
+    // Rank 0's figures went down with a controller that could not write them.
+    if (open.mapped().step() == 0) continue;
+    step_times_.push_back(open.mapped().time());
+    if (std::ssize(step_times_) > kTimedSteps) step_times_.pop_front();
+    steps.push_back(std::move(open.mapped()));
   }
   return steps;
 }
 
 std::vector<std::vector<v1::SaveResult>> Progress::TakeSaves() {
   std::vector<std::vector<v1::SaveResult>> complete;
-  while (!saves_.empty()) {
-    auto& [step, results] = *saves_.begin();
+  for (auto save = saves_.upper_bound(last_taken_save_); save != saves_.end(); ++save) {
+    auto& [step, results] = *save;
     // A checkpoint waits for its step's metrics, which a restart from it would never produce.
     if (step > step_ || results.size() < ranks_.size()) break;
     complete.emplace_back();
     for (auto& [rank, result] : results) complete.back().push_back(std::move(result));
+    results.clear();
     last_taken_save_ = step;
-    saves_.erase(saves_.begin());
   }
   return complete;
+}
+
+void Progress::CloseSaves(int step) {
+  last_closed_save_ = std::max(last_closed_save_, step);
+  saves_.erase(saves_.begin(), saves_.upper_bound(last_closed_save_));
+}
+
+bool Progress::HasFinished(int step) const {
+  const auto save = saves_.upper_bound(last_taken_save_);
+  return step_ >= step && (save == saves_.end() || save->first > step);
+}
+
+std::vector<int> Progress::Laggards() const {
+  const auto save = saves_.upper_bound(last_taken_save_);
+  const auto lags = [&](int rank) {
+    if (!ready()) return !ranks_[rank].ready;
+    if (step_ < granted_) return ranks_[rank].step == step_;
+    return save != saves_.end() && !save->second.contains(rank);
+  };
+  std::vector<int> laggards;
+  for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+    if (lags(rank)) laggards.push_back(rank);
+  }
+  return laggards;
+}
+
+double Progress::BusySecondsOf(int rank) const {
+  return ranks_[rank].timed_steps == kTimedSteps ? ranks_[rank].busy_seconds : 0;
 }
 
 double Progress::StepSeconds() const {
@@ -95,8 +158,6 @@ void Progress::Grant(int limit) {
   }
 }
 
-int Progress::SaveAtNextGrant() { return saves_.try_emplace(granted_ + 1).first->first; }
-
 std::vector<int> Progress::SaveSteps() const {
   std::vector<int> steps;
   steps.reserve(saves_.size());
@@ -104,16 +165,18 @@ std::vector<int> Progress::SaveSteps() const {
   return steps;
 }
 
-void Progress::Fill(v1::Assignment& assignment) const {
+void Progress::Fill(int rank, v1::Assignment& assignment) const {
+  const int safe = rank == 0 ? std::max(recorded_step_, step_ - kMaxUnrecordedSteps) : step_;
   assignment.set_granted_step(granted_);
-  assignment.set_acknowledged_step(step_);
-  assignment.set_acknowledged_save(last_taken_save_);
-  for (int step = step_; step < granted_;) {
-    ++step;
-    if (WillSave(step)) assignment.add_save_steps(step);
-    if (!job_.data().validation().empty() && IsDue(step, job_.training().evaluate_every_steps())) {
-      assignment.add_evaluate_steps(step);
-    }
+  assignment.set_acknowledged_step(std::max(safe, ranks_[rank].adopted_acknowledgement));
+  assignment.set_acknowledged_save(last_closed_save_);
+  // Those of past steps too, for Adopt.
+  for (const auto& [step, results] : saves_) {
+    if (step <= granted_) assignment.add_save_steps(step);
+  }
+  if (job_.data().validation().empty()) return;
+  for (int step = ranks_[rank].step + 1; step <= granted_; ++step) {
+    if (IsDue(step, job_.training().evaluate_every_steps())) assignment.add_evaluate_steps(step);
   }
 }
 

@@ -3,7 +3,6 @@
 
 #include <deque>
 #include <map>
-#include <set>
 #include <vector>
 
 #include "lockstep/v1/worker.pb.h"
@@ -17,38 +16,49 @@ class Progress {
   static constexpr int kMaxWindow = 256;
   // Fast steps are granted this far ahead, which is also how long a pause takes to act.
   static constexpr double kWindowSeconds = 0.5;
+  // Rank 0 keeps at most this many steps for a controller that cannot write them down.
+  static constexpr int kMaxUnrecordedSteps = 256;
 
-  // `job` must outlive this. The first step to run is `start_step + 1`.
+  // `job` must outlive this. Every rank has finished `start_step`.
   Progress(const v1::JobSpec& job, int ranks, int start_step);
 
+  // Takes over what an earlier controller had told a rank. Each rank has heard a beginning of the
+  // same orders, so once all have spoken, this knows every order that can have been carried out.
+  void Adopt(int rank, const v1::Heard& heard);
   // Takes what is new in a report, and says whether anything was.
   bool Absorb(int rank, const v1::AttemptReport& report);
   // The steps that every rank has finished since the last call.
   std::vector<v1::StepMetrics> TakeSteps();
   // The saves of finished steps for which every rank has a result, each by rank.
   std::vector<std::vector<v1::SaveResult>> TakeSaves();
+  // The saves through `step` are committed or given up, so the ranks may forget their results.
+  void CloseSaves(int step);
+  // The steps through `step` are in the state directory, so rank 0 may forget their metrics.
+  void MarkRecorded(int step) { recorded_step_ = step; }
 
   // Once all ranks are ready, grants a window ahead of the slowest, but no step past `limit`.
   void Grant(int limit);
-  // Orders a save after the first step that is not granted yet, and gives that step.
-  int SaveAtNextGrant();
+  // Orders a save after `step`, which is not granted yet.
+  void OrderSave(int step) { saves_.try_emplace(step); }
   // Writes the grant, its orders and the acknowledgements.
-  void Fill(v1::Assignment& assignment) const;
+  void Fill(int rank, v1::Assignment& assignment) const;
 
   bool listening() const { return listening_; }
   bool ready() const { return ready_ranks_ == ranks_.size(); }
+  bool IsReady(int rank) const { return ranks_[rank].ready; }
   int step() const { return step_; }
   int granted() const { return granted_; }
   int StepOf(int rank) const { return ranks_[rank].step; }
+  // Its recent average; zero until there is one to speak of.
+  double BusySecondsOf(int rank) const;
   bool WillSave(int step) const { return saves_.contains(step); }
-  // For a step whose save has been taken: whether it made no update.
-  bool WasSkipped(int step) const { return skipped_saves_.contains(step); }
+  // Those that are ordered and not closed.
   std::vector<int> SaveSteps() const;
   // Whether every rank has reported the steps through `step`, and their saves have been taken.
-  bool HasFinished(int step) const {
-    return step_ >= step && (saves_.empty() || saves_.begin()->first > step);
-  }
+  bool HasFinished(int step) const;
   bool RestsAt(int step) const { return ready() && HasFinished(step); }
+  // The ranks that have yet to do the next thing: get ready, finish a step, or deliver a save.
+  std::vector<int> Laggards() const;
   // The recent average; zero until two steps are finished.
   double StepSeconds() const;
 
@@ -56,25 +66,28 @@ class Progress {
   struct RankProgress {
     bool ready = false;
     int step = 0;
-  };
-  struct OpenStep {
-    v1::StepMetrics metrics;
-    size_t reports = 0;
+    int adopted_acknowledgement = 0;
+    int timed_steps = 0;
+    double busy_seconds = 0;
   };
 
-  bool AbsorbStep(int rank, const v1::StepMetrics& metrics);
+  void AbsorbStep(int rank, const v1::StepMetrics& metrics);
+  void MoveRank(int rank, int step);
   bool IsDue(int step, int every) const;
 
   const v1::JobSpec& job_;
   std::vector<RankProgress> ranks_;
+  std::map<int, size_t> ranks_at_;  // How many have come as far as each step.
   bool listening_ = false;
   size_t ready_ranks_ = 0;
   int step_;
   int granted_;
+  int recorded_step_;
   int last_taken_save_ = 0;
-  std::map<int, OpenStep> open_steps_;
+  int last_closed_save_ = 0;
+  // Rank 0's figures, once `step` is set, and the largest of those in which ranks differ.
+  std::map<int, v1::StepMetrics> open_steps_;
   std::map<int, std::map<int, v1::SaveResult>> saves_;  // By step, then rank.
-  std::set<int> skipped_saves_;
   std::deque<double> step_times_;
 };
 

@@ -1,10 +1,6 @@
 // lockstep-controller: queues jobs, gives them workers, and steers them step by step.
-#include <fcntl.h>
-#include <sys/file.h>
 #include <sys/resource.h>
 
-#include <cerrno>
-#include <filesystem>
 #include <iostream>
 #include <string>
 #include <utility>
@@ -17,7 +13,6 @@
 #include "common/base/command_line.h"
 #include "common/base/signals.h"
 #include "common/base/status_macros.h"
-#include "common/checkpoint/file_system.h"
 #include "controller/server/runtime.h"
 #include "controller/server/server.h"
 
@@ -31,20 +26,25 @@ struct Flags {
       absl::StrCat(ControllerOptions().first_port, "-", ControllerOptions().last_port);
   std::string worker_timeout = absl::FormatDuration(ControllerOptions().worker_timeout);
   std::string stop_timeout = absl::FormatDuration(ControllerOptions().stop_timeout);
+  std::string step_timeout = absl::FormatDuration(ControllerOptions().step_timeout);
+  std::string load_timeout = absl::FormatDuration(ControllerOptions().load_timeout);
+  std::string restart_backoff = absl::FormatDuration(ControllerOptions().restart_backoff);
+  std::string queue_patience = absl::FormatDuration(ControllerOptions().queue_patience);
   int max_restarts = ControllerOptions().max_restarts;
   ServerFlags access;
   PathFlags paths;
   bool quiet = false;
 };
 
-absl::StatusOr<absl::Duration> ParseTimeout(std::string_view flag, const std::string& text) {
-  absl::Duration timeout;
-  if (!absl::ParseDuration(text, &timeout) || timeout < absl::Milliseconds(100) ||
-      timeout > absl::Hours(24)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(flag, ": '", text, "' is not a duration from 100ms to 24h, such as 10s"));
+absl::StatusOr<absl::Duration> ParseTime(std::string_view flag, const std::string& text,
+                                         absl::Duration least = absl::Milliseconds(100)) {
+  absl::Duration time;
+  if (!absl::ParseDuration(text, &time) || time < least || time > absl::Hours(24)) {
+    return absl::InvalidArgumentError(absl::StrCat(flag, ": '", text, "' is not a duration from ",
+                                                   absl::FormatDuration(least),
+                                                   " to 24h, such as 10s"));
   }
-  return timeout;
+  return time;
 }
 
 absl::StatusOr<ControllerOptions> ParseOptions(const Flags& flags) {
@@ -56,8 +56,14 @@ absl::StatusOr<ControllerOptions> ParseOptions(const Flags& flags) {
     return absl::InvalidArgumentError(absl::StrCat(
         "--rendezvous-ports: '", flags.ports, "' is not a range of ports, such as 29500-29599"));
   }
-  ASSIGN_OR_RETURN(options.worker_timeout, ParseTimeout("--worker-timeout", flags.worker_timeout));
-  ASSIGN_OR_RETURN(options.stop_timeout, ParseTimeout("--stop-timeout", flags.stop_timeout));
+  ASSIGN_OR_RETURN(options.worker_timeout, ParseTime("--worker-timeout", flags.worker_timeout));
+  ASSIGN_OR_RETURN(options.stop_timeout, ParseTime("--stop-timeout", flags.stop_timeout));
+  ASSIGN_OR_RETURN(options.step_timeout, ParseTime("--step-timeout", flags.step_timeout));
+  ASSIGN_OR_RETURN(options.load_timeout, ParseTime("--load-timeout", flags.load_timeout));
+  ASSIGN_OR_RETURN(options.restart_backoff,
+                   ParseTime("--restart-backoff", flags.restart_backoff, absl::ZeroDuration()));
+  ASSIGN_OR_RETURN(options.queue_patience,
+                   ParseTime("--queue-patience", flags.queue_patience, absl::ZeroDuration()));
   return options;
 }
 
@@ -75,22 +81,6 @@ absl::StatusOr<PathPolicy> LoadPathPolicy(const Flags& flags) {
   return flags.paths.Load(private_paths);
 }
 
-absl::StatusOr<Descriptor> LockStateDirectory(const std::string& path) {
-  if (path.empty()) return Descriptor(-1);
-  const auto failure = [&](std::string_view why) {
-    return absl::FailedPreconditionError(absl::StrCat("--state-dir: ", path, ": ", why));
-  };
-  std::error_code error;
-  std::filesystem::create_directories(path, error);
-  if (error) return failure(error.message());
-  Descriptor lock(open((path + "/lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
-  if (lock.get() < 0 || flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
-    return failure(errno == EWOULDBLOCK ? "another controller is using it"
-                                        : std::generic_category().message(errno));
-  }
-  return lock;
-}
-
 // Each worker holds a connection, and the usual soft limit is 1,024 open files.
 void RaiseFileLimit() {
   rlimit limit = {};
@@ -104,15 +94,17 @@ absl::Status Serve(const Flags& flags) {
   ASSIGN_OR_RETURN(const ServerCredentials credentials, flags.access.Load());
   ASSIGN_OR_RETURN(const Address address, ListenAddress(flags, credentials));
   ASSIGN_OR_RETURN(const PathPolicy paths, LoadPathPolicy(flags));
-  const absl::StatusOr<Descriptor> lock = LockStateDirectory(flags.state_dir);
-  if (!lock.ok()) {
-    return {lock.status().code(),
-            absl::StrCat("cannot serve on ", flags.listen, ": ", lock.status().message())};
-  }
   BlockStopSignals();
   IgnoreWriteSignals();
   RaiseFileLimit();
   Runtime runtime(options, flags.quiet);
+  if (!flags.state_dir.empty()) {
+    const absl::Status opened = runtime.OpenState(flags.state_dir);
+    if (!opened.ok()) {
+      return {opened.code(),
+              absl::StrCat("cannot serve on ", flags.listen, ": ", opened.message())};
+    }
+  }
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server,
                    Server::Start(address, runtime, credentials, paths));
   std::cout << kListeningPrefix << server->address().ToString() << '\n' << std::flush;
@@ -122,7 +114,7 @@ absl::Status Serve(const Flags& flags) {
     if (!stop.HasBeenNotified()) stop.Notify();
   });
   stop.WaitForNotification();
-  runtime.Freeze();
+  runtime.Stop();
   return absl::OkStatus();
 }
 
@@ -137,14 +129,22 @@ int Main(int argc, char** argv) {
       --allow-read /data --allow-write /runs)");
   line.root()
       .Option("--listen", flags.listen, "HOST:PORT", "Where to serve; port 0 takes a free one")
-      .Option("--state-dir", flags.state_dir, "DIR", "The controller's own folder")
+      .Option("--state-dir", flags.state_dir, "DIR",
+              "Where jobs are kept, so that they outlive the controller")
       .Option("--rendezvous-ports", flags.ports, "FIRST-LAST", "Ports on which a job's ranks meet")
       .Option("--worker-timeout", flags.worker_timeout, "TIME",
               "A worker that is silent this long is lost")
+      .Option("--step-timeout", flags.step_timeout, "TIME", "A step that takes this long is stuck")
+      .Option("--load-timeout", flags.load_timeout, "TIME",
+              "The same for one operation while loading, or a last save")
       .Option("--stop-timeout", flags.stop_timeout, "TIME",
               "A cancelled job that is stuck this long ends without a save")
       .Option("--max-restarts", flags.max_restarts, 0, 1'000'000,
               "Restarts that a job may make without reaching a new checkpoint")
+      .Option("--restart-backoff", flags.restart_backoff, "TIME",
+              "The wait before a second restart in a row; it then doubles")
+      .Option("--queue-patience", flags.queue_patience, "TIME",
+              "How long smaller jobs may overtake one that waits for workers")
       .Flag("--quiet", flags.quiet, "Log only errors")
       .Action([&] { return Serve(flags); });
   flags.access.AddTo(line.root());

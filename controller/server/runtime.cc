@@ -12,6 +12,7 @@
 #include "common/base/status_macros.h"
 #include "common/job/resolve.h"
 #include "controller/server/pages.h"
+#include "controller/server/state_store.h"
 
 namespace lockstep {
 namespace {
@@ -21,6 +22,11 @@ constexpr size_t kMaxSpecBytes = 1 << 20;
 constexpr auto kCancelCheckInterval = std::chrono::milliseconds(200);
 // Fast steps reach a watcher in batches, so that watching takes little from training.
 constexpr absl::Duration kMinWatchInterval = absl::Milliseconds(20);
+constexpr auto kWriteDeadline = std::chrono::seconds(20);
+// When everything is told to stop at once, the controller may hear it before its workers have said
+// so.
+constexpr absl::Duration kDrainNotice = absl::Milliseconds(300);
+constexpr absl::Duration kDrainCheckInterval = absl::Milliseconds(20);
 
 // Random, so that no worker mistakes a restarted controller's job for the one it holds.
 std::string NewJobId() {
@@ -32,10 +38,12 @@ std::string NewJobId() {
 
 Runtime::Runtime(const ControllerOptions& options, bool quiet)
     : quiet_(quiet),
+      stop_timeout_(options.stop_timeout),
       start_time_(absl::Now()),
       start_(std::chrono::steady_clock::now()),
       controller_(options),
       storage_([this](Event event) { Post(std::move(event)); }),
+      writer_([this](const std::stop_token& stop) { WriteState(stop); }),
       ticker_([this](const std::stop_token& stop) {
         const auto interval = absl::ToChronoNanoseconds(controller_.tick_interval());
         std::condition_variable_any sleeper;
@@ -47,9 +55,76 @@ Runtime::Runtime(const ControllerOptions& options, bool quiet)
 
 Runtime::~Runtime() { Freeze(); }
 
+absl::Status Runtime::OpenState(const std::string& directory) {
+  ASSIGN_OR_RETURN(std::unique_ptr<StateStore> store, StateStore::Open(directory));
+  ASSIGN_OR_RETURN(std::vector<JobState> jobs, store->Load());
+  const std::scoped_lock lock(mutex_);
+  store_ = std::move(store);
+  return Apply(event::Restore{std::move(jobs)}).status();
+}
+
+void Runtime::Stop() {
+  const absl::Time begun = absl::Now();
+  while (absl::Now() - begun < stop_timeout_) {
+    {
+      const std::scoped_lock lock(mutex_);
+      const bool may_drain = absl::Now() - begun < kDrainNotice &&
+                             std::ranges::any_of(controller_.Jobs(), &Job::has_attempt);
+      if (!may_drain && !controller_.IsDraining() && !controller_.ledger().writing()) break;
+    }
+    absl::SleepFor(kDrainCheckInterval);
+  }
+  Freeze();
+}
+
 void Runtime::Freeze() {
   const std::scoped_lock lock(mutex_);
   frozen_ = true;
+  write_done_.notify_all();
+}
+
+void Runtime::WriteState(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  while (write_wanted_.wait(lock, stop, [this] { return next_write_.has_value(); })) {
+    absl::Status status;
+    {
+      const StateWrite write = *std::exchange(next_write_, std::nullopt);
+      lock.unlock();
+      status = store_->Write(write);
+    }
+    lock.lock();
+    // The state machine logs changes, but a quiet controller shows errors too.
+    if (quiet_ && !status.ok() && controller_.ledger().status().ok()) Log(status.message());
+    Apply(event::Written{status}).IgnoreError();
+    write_done_.notify_all();
+  }
+}
+
+absl::Status Runtime::AwaitWrite(const std::string& id, std::unique_lock<std::mutex>& lock) {
+  const Ledger& ledger = controller_.ledger();
+  const Ledger::Ticket ticket = controller_.TicketOf(id);
+  write_done_.wait_for(lock, kWriteDeadline, [&] { return frozen_ || ledger.OutcomeOf(ticket); });
+  return ledger.OutcomeOf(ticket).value_or(absl::UnavailableError(
+      frozen_ ? "the controller is shutting down" : "--state-dir: the disk does not answer"));
+}
+
+void Runtime::AwaitWriteIfEnded(const std::string& id, std::unique_lock<std::mutex>& lock) {
+  const Job* job = controller_.FindJob(id);
+  if (job != nullptr && job->ended()) AwaitWrite(id, lock).IgnoreError();
+}
+
+absl::StatusOr<v1::Job> Runtime::Acknowledge(Event event, std::string_view if_unwritten,
+                                             std::unique_lock<std::mutex>& lock) {
+  ASSIGN_OR_RETURN(const std::string id, Apply(std::move(event)));
+  // As of now: by the end of the wait a save that was ordered may be over, and no longer show.
+  absl::StatusOr<v1::Job> job = Describe(id);
+  const absl::Status written = AwaitWrite(id, lock);
+  if (controller_.FindJob(id) == nullptr && !controller_.ledger().last_error().ok()) {
+    return absl::UnavailableError(
+        absl::StrCat(controller_.ledger().last_error().message(), "; the job is not queued"));
+  }
+  if (written.ok()) return job;
+  return absl::UnavailableError(absl::StrCat(written.message(), "; ", if_unwritten));
 }
 
 void Runtime::Post(Event event) {
@@ -70,14 +145,20 @@ absl::StatusOr<std::string> Runtime::Apply(Event event) {
     if (connections_.contains(id)) connections_[id]->Cancel();
   }
   for (const std::string& id : effects.changed_jobs) {
-    if (const Job* job = controller_.FindJob(id); job != nullptr && observer_)
-      observer_(job->record());
+    const Job* job = controller_.FindJob(id);
+    if (job != nullptr && observer_) observer_(job->record());
     for (auto [entry, end] = watchers_.equal_range(id); entry != end; ++entry) {
       entry->second->changed = true;
       entry->second->wake.notify_one();
     }
   }
   if (!quiet_) std::ranges::for_each(effects.log, Log);
+  if (effects.write && store_ == nullptr) {
+    Apply(event::Written{}).IgnoreError();
+  } else if (effects.write) {
+    next_write_ = std::move(effects.write);
+    write_wanted_.notify_one();
+  }
   return std::move(effects.answer);
 }
 
@@ -97,11 +178,10 @@ void Runtime::Detach(ConnectionId connection) {
   Apply(event::Disconnected{connection}).IgnoreError();
 }
 
-absl::StatusOr<v1::Job> Runtime::Describe(const absl::StatusOr<std::string>& id,
+absl::StatusOr<v1::Job> Runtime::Describe(const std::string& id,
                                           std::optional<int> after_step) const {
-  RETURN_IF_ERROR(id.status());
-  const Job* job = controller_.FindJob(*id);
-  if (job == nullptr) return NoSuchJobError(*id);
+  const Job* job = controller_.FindJob(id);
+  if (job == nullptr) return NoSuchJobError(id);
   return WithMetrics(*job, after_step);
 }
 
@@ -122,19 +202,23 @@ absl::StatusOr<v1::Job> Runtime::SubmitJob(const v1::SubmitJobRequest& request) 
     *job.mutable_spec() = std::move(spec);
     return job;
   }
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   std::string id = NewJobId();
   while (controller_.FindJob(id) != nullptr) id = NewJobId();
-  return Describe(Apply(event::Submit{std::move(id), request.request_id(), std::move(spec)}));
+  return Acknowledge(event::Submit{std::move(id), request.request_id(), std::move(spec)},
+                     "the job may be queued; with a request_id it is safe to submit it again",
+                     lock);
 }
 
 absl::StatusOr<v1::Job> Runtime::Command(event::Command command) {
-  const std::scoped_lock lock(mutex_);
-  return Describe(Apply(std::move(command)));
+  std::unique_lock lock(mutex_);
+  return Acknowledge(std::move(command),
+                     "the command takes effect, but a restart of the controller may undo it", lock);
 }
 
 absl::StatusOr<v1::Job> Runtime::GetJob(const std::string& id, std::optional<int> after_step) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
+  AwaitWriteIfEnded(id, lock);
   return Describe(id, after_step);
 }
 
@@ -185,6 +269,7 @@ absl::Status Runtime::WatchJob(const v1::WatchJobRequest& request,
   while (listening) {
     std::optional<v1::Job> update;
     if (watcher.wake.wait_for(lock, kCancelCheckInterval, [&] { return watcher.changed; })) {
+      AwaitWriteIfEnded(request.id(), lock);
       const Job* job = controller_.FindJob(request.id());
       if (job == nullptr) return NoSuchJobError(request.id());
       watcher.changed = false;

@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -16,6 +17,8 @@
 #include "lockstep/v1/controller.pb.h"
 
 namespace lockstep {
+
+class StateStore;
 
 // The controller's end of a worker's stream. Neither call may block or call the runtime.
 class WorkerConnection {
@@ -33,11 +36,16 @@ class Runtime {
   Runtime(const ControllerOptions& options, bool quiet);
   ~Runtime();
 
+  // Locks the state directory, and carries on with the jobs in it. It must be the first call.
+  // Without it, jobs are kept only in memory.
+  absl::Status OpenState(const std::string& directory);
+
   // The connection is used until Detach returns.
   ConnectionId Attach(WorkerConnection& connection);
   void Report(ConnectionId connection, v1::WorkerReport report);
   void Detach(ConnectionId connection);
 
+  // These two answer once their effect is in the state directory.
   absl::StatusOr<v1::Job> SubmitJob(const v1::SubmitJobRequest& request);
   absl::StatusOr<v1::Job> Command(event::Command command);
   // With the metrics of the steps after `after_step`, or by default of the latest.
@@ -55,8 +63,9 @@ class Runtime {
   // must neither block nor call the runtime. Null removes it.
   void Observe(std::function<void(const v1::Job&)> observer);
 
-  // Ignores all further events, so that shutting down does not look like losing every worker.
-  void Freeze();
+  // Lets workers that are draining save, for at most the stop timeout. Then ignores all further
+  // events, so that shutting down does not look like losing every worker.
+  void Stop();
 
  private:
   struct Watcher {
@@ -65,12 +74,19 @@ class Runtime {
   };
 
   void Post(Event event);
-  // These two need `mutex_`.
+  void Freeze();
+  void WriteState(const std::stop_token& stop);
+  // The rest need `mutex_`. Those that take its lock release it while they wait.
   absl::StatusOr<std::string> Apply(Event event);
-  absl::StatusOr<v1::Job> Describe(const absl::StatusOr<std::string>& id,
-                                   std::optional<int> after_step = {}) const;
+  absl::Status AwaitWrite(const std::string& id, std::unique_lock<std::mutex>& lock);
+  // So that no one sees an end that a restart could take back.
+  void AwaitWriteIfEnded(const std::string& id, std::unique_lock<std::mutex>& lock);
+  absl::StatusOr<v1::Job> Acknowledge(Event event, std::string_view if_unwritten,
+                                      std::unique_lock<std::mutex>& lock);
+  absl::StatusOr<v1::Job> Describe(const std::string& id, std::optional<int> after_step = {}) const;
 
   const bool quiet_;
+  const absl::Duration stop_timeout_;
   const absl::Time start_time_;
   const std::chrono::steady_clock::time_point start_;
 
@@ -82,7 +98,13 @@ class Runtime {
   std::multimap<std::string, Watcher*> watchers_;  // By job.
   std::function<void(const v1::Job&)> observer_;
 
+  std::unique_ptr<StateStore> store_;  // Once it is open, only writer_ uses it.
+  std::optional<StateWrite> next_write_;
+  std::condition_variable_any write_wanted_;
+  std::condition_variable write_done_;
+
   Storage storage_;
+  std::jthread writer_;
   std::jthread ticker_;
 };
 

@@ -110,7 +110,7 @@ class Storage::Lane {
 
   void Do(const std::string& job_id, const v1::JobSpec& job, task::Prepare& work) {
     event::Prepared prepared{.job_id = job_id};
-    prepared.start = FindStart(job_id, job, work.damaged, prepared.warnings);
+    prepared.start = FindStart(job_id, job, work, prepared.warnings);
     if (claims_.contains(job_id)) {
       prepared.checkpoints = GoodCheckpoints(job.checkpoint().directory(), work.damaged.own);
     }
@@ -118,7 +118,8 @@ class Storage::Lane {
   }
 
   absl::StatusOr<StartPoint> FindStart(const std::string& job_id, const v1::JobSpec& job,
-                                       DamagedSteps& damaged, std::vector<std::string>& warnings) {
+                                       task::Prepare& work, std::vector<std::string>& warnings) {
+    DamagedSteps& damaged = work.damaged;
     const v1::CheckpointSpec& spec = job.checkpoint();
     StartPoint start;
     const auto take = [&](std::string_view field, const absl::StatusOr<ResumePoint>& point) {
@@ -130,14 +131,14 @@ class Storage::Lane {
       return absl::OkStatus();
     };
     if (!spec.directory().empty()) {
-      // At a restart, whatever is new in the directory is this job's own doing.
-      const bool first_look = !claims_.contains(job_id);
-      if (first_look) {
-        auto claim = CheckpointDirectory::Claim(spec.directory(), job_id);
+      if (!claims_.contains(job_id)) {
+        auto claim = CheckpointDirectory::Reclaim(spec.directory(), job_id, work.directory_token);
         if (!claim.ok()) return InField("checkpoint.directory", claim.status());
         claims_[job_id] = *std::move(claim);
       }
       start.directory_token = claims_[job_id]->token();
+      // At a restart, whatever is new in the directory is this job's own doing.
+      const bool first_look = start.directory_token != work.directory_token;
       RETURN_IF_ERROR(take("checkpoint.directory", FindOwn(job, damaged.own, warnings)));
       if (first_look && start.checkpoint.empty()) {
         const absl::Status fresh = CheckNoManifestsLost(spec.directory());

@@ -1,219 +1,18 @@
 #include "controller/core/controller.h"
 
-#include <deque>
-#include <map>
-#include <random>
+#include <set>
 #include <string>
-#include <vector>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
-#include "common/job/reader.h"
 #include "tests/support/status_matchers.h"
+#include "tests/unit/controller/rig.h"
 
 namespace lockstep {
 namespace {
 
 using ::testing::AllOf;
-using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
-using ::testing::IsEmpty;
 using ::testing::SizeIs;
-using Verb = event::Command::Verb;
-
-constexpr std::string_view kSaving = "checkpoint: {directory: /runs/a}";
-
-v1::JobSpec MakeJob(std::string_view layout, int steps, std::string_view rest = "") {
-  return ReadJob(absl::StrFormat(R"(
-model: {llama: {vocab_size: 256, hidden_size: 32, intermediate_size: 64, num_hidden_layers: 4,
-                num_attention_heads: 4}}
-data: {train: [{path: /train.txt}], validation: [{path: /held_out.txt}]}
-parallelism: {%s}
-training: {steps: %d, global_batch_size: 24, evaluate_every_steps: 4}
-%s)",
-                                 layout, steps, rest))
-      .value();
-}
-
-struct PretendWorker {
-  v1::WorkerReport report;
-  v1::Assignment assignment;
-  int step = 0;
-  std::vector<int> evaluated;
-  std::vector<int> saved;
-};
-
-// The state machine among pretended workers and a pretended disk, which act only when told to.
-class Rig {
- public:
-  explicit Rig(const ControllerOptions& options = {}) : controller(options) {}
-
-  absl::StatusOr<std::string> Apply(Event event) {
-    Effects effects = controller.Apply(std::move(event), now_);
-    for (auto& [connection, assignment] : effects.assignments) {
-      if (workers.contains(connection)) workers[connection].assignment = assignment;
-    }
-    for (const ConnectionId connection : effects.disconnects) workers.erase(connection);
-    tasks.insert(tasks.end(), effects.storage.begin(), effects.storage.end());
-    return effects.answer;
-  }
-
-  void AddWorkers(int count, const std::string& host = "a", const std::string& device = "cpu") {
-    for (int i = 0; i < count; ++i) {
-      v1::Worker& self = *workers[++last_connection_].report.mutable_worker();
-      self.set_id(absl::StrCat("id", last_connection_));
-      self.set_name(absl::StrCat("w", last_connection_));
-      self.set_host(host);
-      self.set_address(host);
-      self.set_device(device);
-      self.set_cores(8);
-      Report(last_connection_);
-    }
-  }
-
-  void Kill(ConnectionId connection) {
-    workers.erase(connection);
-    EXPECT_OK(Apply(event::Disconnected{connection}));
-  }
-
-  std::string Submit(const v1::JobSpec& spec) {
-    return Apply(event::Submit{absl::StrCat("job", ++jobs_), "", spec}).value();
-  }
-
-  absl::Status Command(const std::string& id, Verb verb) {
-    return Apply(event::Command{id, verb}).status();
-  }
-
-  void Report(ConnectionId connection) {
-    EXPECT_OK(Apply(event::Report{connection, workers.at(connection).report}));
-  }
-
-  // Takes up or drops an attempt, as the assignment says.
-  void Obey(ConnectionId connection) {
-    PretendWorker& worker = workers.at(connection);
-    const v1::AttemptSpec& spec = worker.assignment.spec();
-    if (spec.job_id() != worker.report.attempt().job_id() ||
-        spec.attempt() != worker.report.attempt().attempt()) {
-      worker.report.clear_attempt();
-      if (worker.assignment.has_spec()) {
-        worker.report.mutable_attempt()->set_job_id(spec.job_id());
-        worker.report.mutable_attempt()->set_attempt(spec.attempt());
-        worker.report.mutable_attempt()->set_listening(spec.rank() == 0);
-        worker.report.mutable_attempt()->set_ready(true);
-        worker.step = spec.checkpoint().empty() ? 0 : std::stoi(spec.checkpoint());
-      }
-    }
-    Report(connection);
-  }
-
-  void Step(ConnectionId connection) {
-    PretendWorker& worker = workers.at(connection);
-    if (!worker.report.has_attempt() || worker.step >= worker.assignment.granted_step()) return;
-    v1::StepMetrics& metrics = *worker.report.mutable_attempt()->add_steps();
-    metrics.set_step(++worker.step);
-    metrics.set_loss(1.0 / worker.step);
-    metrics.set_time(step_seconds * worker.step);
-    metrics.set_peak_memory_mib(static_cast<double>(connection));
-    if (std::ranges::count(worker.assignment.evaluate_steps(), worker.step) > 0) {
-      worker.evaluated.push_back(worker.step);
-    }
-    if (std::ranges::count(worker.assignment.save_steps(), worker.step) > 0) {
-      worker.saved.push_back(worker.step);
-      worker.report.mutable_attempt()->add_saves()->set_step(worker.step);
-    }
-    Report(connection);
-  }
-
-  void Fail(ConnectionId connection, v1::Failure::Reason reason, const std::string& message) {
-    PretendWorker& worker = workers.at(connection);
-    v1::AttemptReport& attempt = *worker.report.mutable_attempt();
-    attempt.set_job_id(worker.assignment.spec().job_id());
-    attempt.set_attempt(worker.assignment.spec().attempt());
-    attempt.mutable_failure()->set_reason(reason);
-    attempt.mutable_failure()->set_message(message);
-    Report(connection);
-  }
-
-  // A checkpoint's folder is named by its step alone.
-  void RunTask() {
-    const StorageTask next = tasks.front();
-    tasks.pop_front();
-    if (const auto* prepare = std::get_if<task::Prepare>(&next.work)) {
-      StartPoint start;
-      for (const int step : on_disk) {
-        if (!prepare->damaged.own.contains(step)) start = {absl::StrCat(step), step};
-      }
-      EXPECT_OK(Apply(event::Prepared{next.job_id, start}));
-    } else if (const auto* commit = std::get_if<task::Commit>(&next.work)) {
-      const int step = commit->results.front().step();
-      absl::StatusOr<std::string> folder = absl::StrCat(step);
-      if (disk_full) folder = absl::ResourceExhaustedError("no space");
-      if (!disk_full) on_disk.insert(step);
-      EXPECT_OK(Apply(event::Committed{next.job_id, step, folder}));
-    }
-  }
-
-  // Everything but training.
-  void Settle() {
-    for (int round = 0; round < 3; ++round) {
-      while (!tasks.empty() && !disk_hangs) RunTask();
-      for (const auto& [connection, worker] : workers) Obey(connection);
-    }
-  }
-
-  void Train(int steps) {
-    Settle();
-    for (int i = 0; i < steps; ++i) {
-      for (const auto& [connection, worker] : workers) Step(connection);
-      Settle();
-    }
-  }
-
-  // Time passes, with heartbeats from all but `silent`.
-  void Wait(absl::Duration duration, ConnectionId silent = 0) {
-    for (const absl::Time end = now_ + duration; now_ < end;) {
-      Jump(controller.tick_interval());
-      for (const auto& [connection, worker] : workers) {
-        if (connection != silent) Report(connection);
-      }
-    }
-  }
-
-  void Jump(absl::Duration duration) {
-    now_ += duration;
-    EXPECT_OK(Apply(event::Tick{}));
-  }
-
-  const v1::Job& job(const std::string& id) const { return controller.FindJob(id)->record(); }
-
-  std::vector<std::string> Events(const std::string& id, v1::JobEvent::Kind kind) const {
-    std::vector<std::string> messages;
-    for (const v1::JobEvent& event : job(id).events()) {
-      if (event.kind() == kind) messages.push_back(event.message());
-    }
-    return messages;
-  }
-
-  std::string Hosts(const std::string& id) const {
-    std::string hosts;
-    for (const v1::Rank& rank : job(id).ranks()) hosts += rank.host();
-    return hosts;
-  }
-
-  Controller controller;
-  std::map<ConnectionId, PretendWorker> workers;
-  std::deque<StorageTask> tasks;
-  std::set<int> on_disk;
-  bool disk_full = false;
-  bool disk_hangs = false;
-  double step_seconds = 1;
-
- private:
-  absl::Time now_ = absl::UnixEpoch();
-  ConnectionId last_connection_ = 0;
-  int jobs_ = 0;
-};
 
 TEST(Scheduling, PendingJobSaysWhatItWaitsForAndHoldsUpNoSmallerOne) {
   Rig rig;
@@ -275,7 +74,7 @@ TEST(Scheduling, WorkerAndPortAreNotReusedUntilTheOldAttemptIsGone) {
   const std::string second = rig.Submit(MakeJob("", 100));
   rig.Settle();
   ASSERT_OK(rig.Command(first, Verb::kForceCancel));
-  EXPECT_EQ(rig.controller.Workers()[0].state(), v1::Worker::STOPPING);
+  EXPECT_EQ(rig.controller->Workers()[0].state(), v1::Worker::STOPPING);
   EXPECT_THAT(rig.job(second).detail(), HasSubstr("rendezvous port"));
   rig.Settle();
   EXPECT_EQ(rig.job(second).state(), v1::Job::RUNNING);
@@ -287,7 +86,7 @@ TEST(Submission, RepeatedRequestMakesOneJob) {
   EXPECT_EQ(rig.Apply(event::Submit{"two", "again", MakeJob("", 1)}).value(), "one");
   EXPECT_THAT(rig.Apply(event::Submit{"three", "again", MakeJob("", 2)}),
               FailsWith(HasSubstr("different spec")));
-  EXPECT_THAT(rig.controller.Jobs(), SizeIs(1));
+  EXPECT_THAT(rig.controller->Jobs(), SizeIs(1));
 }
 
 TEST(Submission, LiveJobsCannotShareADirectory) {
@@ -305,7 +104,7 @@ TEST(Submission, JobsAreBounded) {
   const v1::JobSpec spec = MakeJob("", 1);
   for (size_t i = 0; i <= kMaxEndedJobs; ++i)
     ASSERT_OK(rig.Command(rig.Submit(spec), Verb::kCancel));
-  EXPECT_THAT(rig.controller.Jobs(), SizeIs(kMaxEndedJobs));
+  EXPECT_THAT(rig.controller->Jobs(), SizeIs(kMaxEndedJobs));
   EXPECT_THAT(rig.Command("job1", Verb::kPause), FailsWith(HasSubstr("no job")));
 }
 
@@ -349,7 +148,7 @@ TEST(Grants, OrdersFallOnTheirStepsAndTheLast) {
     EXPECT_THAT(worker.saved, ElementsAre(3, 6, 9, 10));
     EXPECT_TRUE(worker.assignment.ended_cleanly());
   }
-  EXPECT_EQ(rig.controller.FindJob(id)->metrics().back().peak_memory_mib(), 2);
+  EXPECT_EQ(rig.controller->FindJob(id)->metrics().back().peak_memory_mib(), 2);
 }
 
 TEST(Grants, WindowFollowsTheSlowestRankAndTheStepTime) {
@@ -540,7 +339,7 @@ TEST(Failures, SilentWorkerIsLostButNotWhenTheControllerStoodStill) {
 }
 
 TEST(Failures, RestartsWithoutANewCheckpointAreBounded) {
-  Rig rig({.max_restarts = 2});
+  Rig rig({.max_restarts = 2, .restart_backoff = absl::ZeroDuration()});
   const std::string id = rig.Submit(MakeJob("", 99, "checkpoint: {directory: /a, every_steps: 2}"));
   for (const int steps : {1, 1, 2, 1, 1}) {
     ASSERT_FALSE(rig.job(id).has_end_time());
@@ -577,57 +376,6 @@ TEST(History, RoutineEventsMakeRoomFirst) {
   rig.Train(250);
   EXPECT_THAT(rig.job(id).events(), SizeIs(kMaxEventsPerJob));
   EXPECT_THAT(rig.Events(id, v1::JobEvent::KIND_RESTARTED), SizeIs(1));
-}
-
-// Ranks run at random speeds, old reports come again, workers die and users interfere.
-TEST(Property, AnyInterleavingEndsWithEachStepOnceAndOnlyCompleteCheckpoints) {
-  constexpr int kSteps = 30;
-  const v1::JobSpec spec = MakeJob("dp: 3", kSteps, "checkpoint: {directory: /a, every_steps: 7}");
-  for (unsigned seed = 0; seed < 60; ++seed) {
-    SCOPED_TRACE(seed);
-    std::mt19937 random(seed);
-    Rig rig({.max_restarts = 1000});
-    rig.step_seconds = seed % 2 == 0 ? 1 : 0.05;
-    rig.AddWorkers(4);
-    const std::string id = rig.Submit(spec);
-    std::vector<event::Report> sent;
-    for (int i = 0; i < 400 && !rig.job(id).has_end_time(); ++i) {
-      const ConnectionId who = std::next(rig.workers.begin(), random() % 4)->first;
-      const auto dice = random() % 100;
-      if (dice < 55) {
-        rig.Obey(who);
-        rig.Step(who);
-        sent.push_back({who, rig.workers[who].report});
-      } else if (dice < 75 && !sent.empty()) {
-        const event::Report& late = sent[random() % sent.size()];
-        if (rig.workers.contains(late.connection)) rig.Apply(late).IgnoreError();
-      } else if (dice < 90 && !rig.tasks.empty()) {
-        if (const auto* commit = std::get_if<task::Commit>(&rig.tasks.front().work)) {
-          ASSERT_THAT(commit->results,
-                      AllOf(SizeIs(3), Each(testing::Property(&v1::SaveResult::step,
-                                                              commit->results[0].step()))));
-        }
-        rig.RunTask();
-      } else if (dice >= 90 && dice < 99) {
-        constexpr std::array kVerbs = {Verb::kPause, Verb::kResume, Verb::kResume, Verb::kSave};
-        rig.Command(id, kVerbs[random() % kVerbs.size()]).IgnoreError();
-      } else if (dice == 99) {
-        rig.Kill(who);
-        rig.AddWorkers(1);
-      }
-      if (rig.job(id).state() == v1::Job::PAUSED && rig.controller.FindJob(id)->has_attempt()) {
-        ASSERT_EQ(rig.job(id).step(), rig.on_disk.empty() ? 0 : *rig.on_disk.rbegin());
-      }
-    }
-    rig.Command(id, Verb::kResume).IgnoreError();
-    rig.Train(kSteps + 2);
-    ASSERT_EQ(rig.job(id).state(), v1::Job::SUCCEEDED);
-    const std::deque<v1::StepMetrics>& metrics = rig.controller.FindJob(id)->metrics();
-    ASSERT_THAT(metrics, SizeIs(kSteps));
-    for (int step = 1; step <= kSteps; ++step) ASSERT_EQ(metrics[step - 1].step(), step);
-    EXPECT_TRUE(rig.on_disk.contains(kSteps));
-    EXPECT_THAT(rig.tasks, IsEmpty());
-  }
 }
 
 }  // namespace

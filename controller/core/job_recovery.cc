@@ -1,0 +1,181 @@
+// The part of Job that decides what follows when an attempt is cut short.
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "controller/core/history.h"
+#include "controller/core/job.h"
+
+namespace lockstep {
+namespace {
+
+using JobEvent = v1::JobEvent;
+
+// A slow step is not a stuck one.
+constexpr double kStepsUntilStopped = 3;
+constexpr int kMaxDamageReports = 8;
+// When more ranks than this are behind at once, it is hardly their workers' fault.
+constexpr size_t kMaxSuspects = 16;
+
+}  // namespace
+
+void Job::OnFailure(int rank, const v1::Failure& failure, Turn& turn) {
+  const std::string cause = absl::StrCat(NameRank(record_.ranks(rank)), ": ", failure.message());
+  attempt_->NoteFailure(rank, failure, turn.now);
+  if (failure.reason() == v1::Failure::REASON_COMMUNICATION ||
+      failure.reason() == v1::Failure::REASON_UNREACHABLE || failing() || finishing_) {
+    if (attempt_->all_failed()) OnBreakdown(*attempt_->FindBreakdown(turn.now), turn);
+  } else if (failure.reason() == v1::Failure::REASON_ADDRESS_IN_USE) {
+    RetryPort(cause, turn);
+  } else if (failure.reason() == v1::Failure::REASON_CHECKPOINT_DAMAGED &&
+             !start_->checkpoint.empty()) {
+    PassOverCheckpoint(rank, failure, turn);
+  } else {
+    // The other ranks may be about to report steps and saves that this one has finished.
+    state_.set_fatal_error(cause);
+    attempt_->NoteFatalFailure(rank);
+    turn.urgent_jobs.insert(record_.id());
+    Advance(turn);
+  }
+}
+
+void Job::RetryPort(const std::string& cause, Turn& turn) {
+  taken_ports_.insert(port());
+  AddEvent(record_, JobEvent::KIND_ADDRESS_IN_USE,
+           absl::StrCat("rendezvous port ", port(), " is in use: ", cause), turn);
+  const size_t ports = options_.last_port - options_.first_port + 1;
+  if (taken_ports_.size() >= std::min(ports, kMaxPortTries)) {
+    End(v1::Job::FAILED,
+        absl::StrCat("every rendezvous port tried is in use (", absl::StrJoin(taken_ports_, ", "),
+                     "); free one or change the controller's --rendezvous-ports"),
+        turn);
+    return;
+  }
+  if (EndInstead(cause, turn)) return;
+  DropAttempt(/*cleanly=*/false, turn);
+  Advance(turn);
+}
+
+void Job::PassOverCheckpoint(int rank, const v1::Failure& failure, Turn& turn) {
+  (start_->from_other_run ? state_.mutable_damaged_other_steps() : state_.mutable_damaged_steps())
+      ->Add(start_->checkpoint_step);
+  if (state_.damage_reports_size() < kMaxDamageReports)
+    state_.add_damage_reports(failure.message());
+  const std::string cause = absl::StrCat(
+      start_->checkpoint, " is damaged: ", NameRank(record_.ranks(rank)), ": ", failure.message());
+  AddEvent(record_, JobEvent::KIND_WARNING, cause, turn);
+  if (EndInstead(cause, turn)) return;
+  DropAttempt(/*cleanly=*/false, turn);
+  Prepare(turn);
+  Advance(turn);
+}
+
+void Job::OnWorkerLost(int rank, std::string_view how, Turn& turn) {
+  if (!attempt_) return;
+  v1::Rank& row = *record_.mutable_ranks(rank);
+  row.set_health(v1::Rank::LOST);
+  std::string cause = absl::StrCat(NameRank(row), " ", how);
+  // A heartbeat's activity is too old to say where a worker was killed, but not where it froze.
+  if (row.has_activity()) {
+    absl::StrAppend(&cause, ", last heard of ", attempt_->health().Whereabouts(rank));
+  }
+  if (attempt_->draining_ranks().contains(rank)) {
+    Move(JobEvent::KIND_DRAINED, absl::StrCat(cause, " before its drain was complete"), turn);
+  } else {
+    Restart(cause, turn);
+  }
+}
+
+void Job::OnTick(bool stalled, Turn& turn) {
+  if (!attempt_) {
+    if (restarts_.losing_time() && turn.now - restarts_.accounted_until() >= kWriteInterval &&
+        record_.state() != v1::Job::PAUSED) {
+      UpdateState(turn);
+    }
+    return;
+  }
+  if (stalled) attempt_->ResetClock(turn.now);
+  const absl::Duration patience =
+      std::max(options_.stop_timeout,
+               absl::Seconds(kStepsUntilStopped * attempt_->progress().StepSeconds()));
+  if (const auto breakdown = attempt_->FindBreakdown(turn.now)) {
+    OnBreakdown(*breakdown, turn);
+  } else if (state_.cancelling() && !finishing_ &&
+             turn.now - attempt_->last_progress() >= patience) {
+    End(v1::Job::CANCELLED,
+        absl::StrCat("stopped without a save, after ", absl::FormatDuration(patience),
+                     " without progress"),
+        turn);
+  } else if (attempt_->Assess(turn.now)) {
+    UpdateState(turn);
+  }
+}
+
+void Job::OnBreakdown(const JobAttempt::Breakdown& breakdown, Turn& turn) {
+  // Between workers that have trained together, it is more likely the network than their addresses.
+  if (breakdown.unreachable && metrics_.empty() && !failing()) {
+    state_.set_fatal_error(breakdown.cause);
+  }
+  suspects_.clear();
+  for (const v1::Rank& row : record_.ranks()) {
+    if (row.health() == v1::Rank::BEHIND) suspects_.insert(row.worker_id());
+  }
+  if (suspects_.size() > kMaxSuspects) suspects_.clear();
+  Restart(breakdown.cause, turn);
+}
+
+void Job::Restart(const std::string& cause, Turn& turn) {
+  if (EndInstead(cause, turn)) return;
+  if (const absl::Status budget = restarts_.Charge(turn.now); !budget.ok()) {
+    End(v1::Job::FAILED, absl::StrCat(cause, "; ", budget.message()), turn);
+    return;
+  }
+  AddEvent(
+      record_, JobEvent::KIND_RESTARTED,
+      absl::StrCat("restart ", record_.restarts(), " after step ", record_.step(), ": ", cause),
+      turn);
+  Interrupt(/*cleanly=*/false, turn);
+}
+
+void Job::Move(JobEvent::Kind kind, const std::string& cause, Turn& turn) {
+  if (EndInstead(cause, turn)) return;
+  AddEvent(record_, kind, absl::StrCat("starting again after step ", record_.step(), ": ", cause),
+           turn);
+  Interrupt(/*cleanly=*/false, turn);
+}
+
+void Job::LeaveAtRest(Turn& turn) {
+  if (const std::set<int>& draining = attempt_->draining_ranks(); !draining.empty()) {
+    std::string message = absl::StrCat("drained at step ", record_.step(), " from ",
+                                       NameRank(record_.ranks(*draining.begin())));
+    if (draining.size() > 1) absl::StrAppend(&message, " and ", draining.size() - 1, " more");
+    if (saved_step_ < record_.step()) absl::StrAppend(&message, ", without a checkpoint there");
+    AddEvent(record_, JobEvent::KIND_DRAINED, message, turn);
+  }
+  Interrupt(/*cleanly=*/trains(), turn);
+}
+
+// A job that was about to end needs no further attempt.
+bool Job::EndInstead(const std::string& cause, Turn& turn) {
+  const bool all_saved = saved_step_ >= record_.total_steps();
+  if (failing() || finishing_ || all_saved) {
+    if (all_saved) record_.set_step(saved_step_);
+    finishing_ = true;
+    DropAttempt(/*cleanly=*/false, turn);
+    Advance(turn);
+  } else if (state_.cancelling()) {
+    End(v1::Job::CANCELLED, absl::StrCat("stopped without a save: ", cause), turn);
+  }
+  return !attempt_;
+}
+
+void Job::Interrupt(bool cleanly, Turn& turn) {
+  restarts_.OnInterrupted(attempt_->last_progress());
+  DropAttempt(cleanly, turn);
+  turn.urgent_jobs.insert(record_.id());
+  // Without a start, a restored job's first look at its directory is still under way.
+  if (start_) Prepare(turn);
+  UpdateState(turn);
+}
+
+}  // namespace lockstep

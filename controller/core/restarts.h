@@ -1,0 +1,37 @@
+// What a job's interruptions cost: its budget of restarts, the waits between them, and lost time.
+#pragma once
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "controller/core/options.h"
+#include "lockstep/v1/state.pb.h"
+
+namespace lockstep {
+
+class Restarts {
+ public:
+  // `options` and `job` must outlive this. It keeps `job.restarts`, and the record's `restarts` and
+  // `lost_seconds`.
+  Restarts(const ControllerOptions& options, v1::StoredJob& job, absl::Time now);
+
+  // Counts a restart and sets its back-off, or says that the budget is used up.
+  absl::Status Charge(absl::Time now);
+  void OnSaved() { state_.clear_since_save(); }
+  bool IsBackingOff(absl::Time now) const { return now < not_before_; }
+
+  // Training stood still from `since`. Time is lost until it is back at the record's present step.
+  void OnInterrupted(absl::Time since);
+  // Brings the lost time up to date. `trains` says that an attempt has its ranks ready.
+  void Account(bool trains, absl::Time now);
+  bool losing_time() const { return state_.has_catch_up_step(); }
+  absl::Time accounted_until() const { return accounted_until_; }
+
+ private:
+  const ControllerOptions& options_;
+  v1::Job& record_;
+  v1::StoredRestarts& state_;
+  absl::Time not_before_ = absl::InfinitePast();
+  absl::Time accounted_until_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,235 @@
+#include "controller/core/scheduler.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "controller/core/placement.h"
+
+namespace lockstep {
+namespace {
+
+// Zero if none does.
+int LargestSizeWithin(const Job& job, int workers) {
+  const auto size = std::ranges::find_if(job.sizes(), [&](int size) { return size <= workers; });
+  return size == job.sizes().end() ? 0 : *size;
+}
+
+std::set<std::string> MissingKinds(const Job& job, const Roster::Kind& kind) {
+  std::set<std::string> missing;
+  for (const v1::GraphBlock& block : job.record().spec().model().graph().blocks()) {
+    if (!kind.block_kinds.contains(block.kind())) missing.insert(block.kind());
+  }
+  return missing;
+}
+
+bool HasStarted(const Job& job) { return job.record().attempt() > 0; }
+
+}  // namespace
+
+Scheduler::Scheduler(const ControllerOptions& options, Roster& roster)
+    : options_(options), roster_(roster), next_port_(options.first_port) {}
+
+void Scheduler::Run(std::span<Job* const> jobs, Turn& turn) {
+  kept_.clear();
+  held_by_paused_jobs_ = 0;
+  std::vector<Job*> queue;
+  for (Job* job : jobs) {
+    if (job->WantsWorkers() || job->WantsMoreWorkers()) queue.push_back(job);
+    if (job->has_attempt() && job->record().pause_requested()) {
+      held_by_paused_jobs_ += job->record().ranks_size();
+    }
+    if (!job->WantsMoreWorkers()) job->SetGrowing(false, turn);
+  }
+  std::ranges::stable_partition(queue, [](const Job* job) { return HasStarted(*job); });
+  for (Job* job : queue) {
+    if (job->has_attempt()) {
+      ConsiderGrowing(*job, turn);
+    } else {
+      Consider(*job, turn);
+    }
+  }
+}
+
+void Scheduler::Consider(Job& job, Turn& turn) {
+  const Supply gpus = SupplyFor(job, /*gpu=*/true);
+  const Supply cpus = SupplyFor(job, /*gpu=*/false);
+  const int full = job.sizes().front();
+  // A job that has trained on one type of device stays with it while that can still run it.
+  const bool was_on_gpus = HasStarted(job) && job.record().ranks(0).device() != "cpu";
+  const bool on_gpus =
+      (was_on_gpus && gpus.usable >= job.sizes().back()) ||
+      LargestSizeWithin(job, gpus.free) >= std::max(1, LargestSizeWithin(job, cpus.free));
+  const Supply& supply = on_gpus ? gpus : cpus;
+  const int size = LargestSizeWithin(job, supply.free);
+  std::string reason;
+  if (job.CanStart(turn.now)) {
+    if (size < full ? !ShouldShrink(job, supply, turn.now)
+                    : AwaitsBetterWorkers(job, supply, turn.now)) {
+      reason = ExplainWait(job, gpus, cpus);
+    } else if (Start(job, supply, size, turn)) {
+      return;
+    } else {
+      reason = "waiting for a rendezvous port that no other job uses";
+    }
+  }
+  job.WaitFor(reason, turn);
+  const Supply& hope = on_gpus || gpus.usable >= std::min(full, cpus.usable) ? gpus : cpus;
+  // The moment that it takes to look for a checkpoint must not cost a job its turn.
+  const bool is_next = size == full && !job.CanStart(turn.now) &&
+                       turn.now - job.waiting_since() < options_.worker_timeout;
+  if (is_next) {
+    Keep(supply, full);
+  } else if (ShouldKeep(job, hope, turn.now)) {
+    Keep(hope, full);
+  }
+}
+
+void Scheduler::ConsiderGrowing(Job& job, Turn& turn) {
+  const Supply supply = SupplyFor(job, job.record().ranks(0).device() != "cpu");
+  const int present = job.record().ranks_size();
+  const int size = LargestSizeWithin(job, present + supply.free);
+  Keep(supply, size - present);
+  // Each change of size costs a save and a load, so more workers that are on their way are awaited.
+  const bool settled = size == job.sizes().front() || turn.now - roster_.last_join() >= kGatherTime;
+  job.SetGrowing(size > present && settled, turn);
+}
+
+Scheduler::Supply Scheduler::SupplyFor(const Job& job, bool gpu) const {
+  Supply supply;
+  for (const auto& [kind, pool] : roster_.pools()) {
+    if (kind.gpu != gpu || !MissingKinds(job, kind).empty()) continue;
+    supply.pools.push_back(&pool);
+    supply.free += FreeIn(&pool);
+    supply.stopping += pool.stopping;
+    supply.usable += pool.usable();
+  }
+  return supply;
+}
+
+bool Scheduler::ShouldShrink(const Job& job, const Supply& supply, absl::Time now) const {
+  const int size = LargestSizeWithin(job, supply.free);
+  if (size == 0) return false;
+  if (now - job.waiting_since() >= options_.worker_timeout + kGatherTime) return true;
+  return LargestSizeWithin(job, supply.free + supply.stopping) == size &&
+         now - roster_.last_join() >= kGatherTime;
+}
+
+// Whether it would need a worker that it has got stuck on, while others are about to be idle.
+bool Scheduler::AwaitsBetterWorkers(const Job& job, const Supply& supply, absl::Time now) const {
+  if (supply.stopping == 0 || now - job.waiting_since() >= options_.worker_timeout) return false;
+  int sound = supply.free;
+  for (const Roster::Pool* pool : supply.pools) {
+    for (const std::string& id : job.suspects()) sound -= pool->idle.contains(id) ? 1 : 0;
+  }
+  return sound < job.sizes().front();
+}
+
+// A job keeps workers idle only if the cluster could run it, or has just lost the means to.
+bool Scheduler::ShouldKeep(const Job& job, const Supply& supply, absl::Time now) const {
+  const bool possible = supply.usable - held_by_paused_jobs_ >= job.sizes().back();
+  const bool long_wait = now - job.waiting_since() >= options_.queue_patience;
+  return HasStarted(job) ? possible || !long_wait : possible && long_wait;
+}
+
+void Scheduler::Keep(const Supply& supply, int count) {
+  for (const Roster::Pool* pool : supply.pools) {
+    const int taken = std::clamp(count, 0, FreeIn(pool));
+    kept_[pool] += taken;
+    count -= taken;
+  }
+}
+
+int Scheduler::FreeIn(const Roster::Pool* pool) const {
+  const auto kept = kept_.find(pool);
+  return static_cast<int>(pool->idle.size()) - (kept == kept_.end() ? 0 : kept->second);
+}
+
+bool Scheduler::Start(Job& job, const Supply& supply, int size, Turn& turn) {
+  const std::optional<int> port = ChoosePort(job);
+  if (!port) return false;
+  CoreShares shares;
+  for (const auto& [id, worker] : roster_.workers()) shares.Add(worker.record);
+  const std::vector<Roster::Worker*> crew = ChooseCrew(job, supply, size, turn.now);
+  const auto& earlier = job.record().ranks();
+  std::vector<Job::Seat> seats;
+  for (const Roster::Worker* worker : crew) {
+    int threads = shares.ThreadsFor(worker->record);
+    // A CPU's sums depend on the number of threads, so a neighbour's death must not change that.
+    if (worker->record.threads() == 0 && !earlier.empty()) {
+      const v1::Rank& row = earlier[static_cast<int>(seats.size()) % earlier.size()];
+      if (row.threads() <= worker->record.cores()) threads = row.threads();
+    }
+    seats.push_back({&worker->record, threads});
+  }
+  roster_.Seat(job.record().id(), crew, *port);
+  job.Start(seats, *port, turn);
+  return true;
+}
+
+// Workers that have missed heartbeats, or that the job got stuck on, are the last resort.
+std::vector<Roster::Worker*> Scheduler::ChooseCrew(const Job& job, const Supply& supply, int size,
+                                                   absl::Time now) const {
+  std::vector<const v1::Worker*> candidates;
+  std::vector<const v1::Worker*> doubtful;
+  for (const Roster::Pool* pool : supply.pools) {
+    std::vector<const v1::Worker*> idle;
+    for (const auto& [id, worker] : pool->idle) idle.push_back(&worker->record);
+    const auto sound = [&](const v1::Worker* worker) {
+      return !job.suspects().contains(worker->id()) &&
+             now - pool->idle.at(worker->id())->last_heard < options_.silence();
+    };
+    std::ranges::stable_partition(idle, sound);
+    idle.resize(FreeIn(pool));
+    for (const v1::Worker* worker : idle) (sound(worker) ? candidates : doubtful).push_back(worker);
+  }
+  doubtful.resize(std::max<ptrdiff_t>(0, size - std::ssize(candidates)));
+  candidates.insert(candidates.end(), doubtful.begin(), doubtful.end());
+  std::vector<Roster::Worker*> crew;
+  for (const v1::Worker* worker :
+       PlaceRanks(std::move(candidates), size, job.record().spec().parallelism().tp())) {
+    crew.push_back(&roster_.workers().at(worker->id()));
+  }
+  return crew;
+}
+
+// Goes round the range, so that a port rests before it is used again.
+std::optional<int> Scheduler::ChoosePort(const Job& job) {
+  for (int left = options_.last_port - options_.first_port; left >= 0; --left) {
+    const int port = next_port_;
+    next_port_ = port == options_.last_port ? options_.first_port : port + 1;
+    if (!job.taken_ports().contains(port) && !roster_.IsPortInUse(port)) return port;
+  }
+  return std::nullopt;
+}
+
+std::string Scheduler::ExplainWait(const Job& job, const Supply& gpus, const Supply& cpus) const {
+  int connected = 0;
+  int kept = 0;
+  int unfit = 0;
+  std::set<std::string> missing_kinds;
+  for (const auto& [kind, pool] : roster_.pools()) {
+    const int size = pool.usable() + pool.draining;
+    connected += size;
+    std::set<std::string> missing = MissingKinds(job, kind);
+    if (missing.empty()) kept += static_cast<int>(pool.idle.size()) - FreeIn(&pool);
+    if (!missing.empty()) unfit += size;
+    missing_kinds.merge(missing);
+  }
+  std::string reason = absl::StrCat("waiting for workers: needs ", job.sizes().front());
+  if (job.sizes().size() > 1) absl::StrAppend(&reason, ", or at least ", job.sizes().back());
+  absl::StrAppend(&reason, "; ", connected, " connected, ", gpus.free + cpus.free, " idle");
+  if (gpus.free > 0 && cpus.free > 0) {
+    absl::StrAppend(&reason, " (", gpus.free, " cuda and ", cpus.free,
+                    " cpu, which a job cannot mix)");
+  }
+  if (kept > 0) absl::StrAppend(&reason, ", ", kept, " kept for an earlier job");
+  if (unfit > 0) {
+    absl::StrAppend(&reason, ", ", unfit, " without the block kinds ",
+                    absl::StrJoin(missing_kinds, ", "));
+  }
+  return reason;
+}
+
+}  // namespace lockstep

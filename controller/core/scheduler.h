@@ -1,0 +1,59 @@
+// Decides which jobs get the idle workers: when one starts, shrinks or grows, and when it keeps
+// later jobs from taking the workers that it waits for.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "controller/core/job.h"
+#include "controller/core/options.h"
+#include "controller/core/roster.h"
+
+namespace lockstep {
+
+class Scheduler {
+ public:
+  // `options` and `roster` must outlive this.
+  Scheduler(const ControllerOptions& options, Roster& roster);
+
+  // `jobs` are the live ones, oldest first. Those that have had workers go before the others.
+  // Unless a job starts, this takes no time in the number of workers.
+  void Run(std::span<Job* const> jobs, Turn& turn);
+
+ private:
+  // The workers with one type of device that a job could use.
+  struct Supply {
+    std::vector<const Roster::Pool*> pools;
+    int free = 0;  // Idle, and not kept for an earlier job.
+    int stopping = 0;
+    int usable = 0;
+  };
+
+  void Consider(Job& job, Turn& turn);
+  void ConsiderGrowing(Job& job, Turn& turn);
+  Supply SupplyFor(const Job& job, bool gpu) const;
+  bool ShouldShrink(const Job& job, const Supply& supply, absl::Time now) const;
+  bool AwaitsBetterWorkers(const Job& job, const Supply& supply, absl::Time now) const;
+  bool ShouldKeep(const Job& job, const Supply& supply, absl::Time now) const;
+  void Keep(const Supply& supply, int count);
+  // False if there is no port for it.
+  bool Start(Job& job, const Supply& supply, int size, Turn& turn);
+  std::vector<Roster::Worker*> ChooseCrew(const Job& job, const Supply& supply, int size,
+                                          absl::Time now) const;
+  std::optional<int> ChoosePort(const Job& job);
+  std::string ExplainWait(const Job& job, const Supply& gpus, const Supply& cpus) const;
+  int FreeIn(const Roster::Pool* pool) const;
+
+  const ControllerOptions& options_;
+  Roster& roster_;
+  int next_port_;
+
+  // Of the current run.
+  std::map<const Roster::Pool*, int> kept_;
+  int held_by_paused_jobs_ = 0;
+};
+
+}  // namespace lockstep

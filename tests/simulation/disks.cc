@@ -1,0 +1,134 @@
+#include "tests/simulation/disks.h"
+
+namespace lockstep::simulation {
+namespace {
+
+std::string FolderOf(const std::string& directory, int step) {
+  return absl::StrCat(directory, "@", step);
+}
+
+}  // namespace
+
+v1::SaveResult CheckpointDisk::WriteShard(const v1::AttemptSpec& spec, int step,
+                                          const Weights& weights) {
+  Directory& directory = directories_[spec.job().checkpoint().directory()];
+  v1::SaveResult result;
+  result.set_step(step);
+  if (world_.Befalls(world_.weather.failed_checkpoint_write, "failed shard write")) {
+    directory.refused.insert(step);
+    result.set_error("no space");
+    return result;
+  }
+  const std::string name = absl::StrCat(spec.job_id(), ".", spec.attempt(), ".", spec.rank());
+  const v1::ParallelismSpec& layout = spec.job().parallelism();
+  directory.shards[step][name] = {spec.attempt(), spec.rank(), layout.dp() * layout.pp(), weights};
+  result.mutable_file()->set_name(name);
+  return result;
+}
+
+const Weights* CheckpointDisk::Load(const std::string& folder) const {
+  const size_t at = folder.find('@');
+  const auto& committed = directories_.at(folder.substr(0, at)).committed;
+  const auto found = committed.find(std::stoi(folder.substr(at + 1)));
+  return found == committed.end() || found->second.damaged ? nullptr : &found->second.weights;
+}
+
+bool CheckpointDisk::ShowsToken(const v1::AttemptSpec& spec) {
+  const std::string& path = spec.job().checkpoint().directory();
+  return path.empty() || directories_[path].token == spec.directory_token();
+}
+
+event::Prepared CheckpointDisk::Prepare(const StorageTask& request, const task::Prepare& work) {
+  const std::string& path = request.spec.checkpoint().directory();
+  Directory& directory = directories_[path];
+  if (work.directory_token.empty() || directory.token != work.directory_token) {
+    directory.token = absl::StrCat("token", ++tokens_);
+  }
+  StartPoint start = {.directory_token = directory.token};
+  for (const auto& [step, checkpoint] : directory.committed) {
+    if (work.damaged.own.contains(step)) continue;
+    start.checkpoint = FolderOf(path, step);
+    start.checkpoint_step = step;
+  }
+  return {request.job_id, start};
+}
+
+event::Committed CheckpointDisk::Commit(const StorageTask& request, const task::Commit& work) {
+  const std::string& path = request.spec.checkpoint().directory();
+  Directory& directory = directories_[path];
+  const int step = work.results.front().step();
+  const absl::Status status = Assemble(directory, work);
+  if (status.ok()) return {request.job_id, step, FolderOf(path, step)};
+  if (!directory.committed.contains(step)) directory.shards.erase(step);
+  return {request.job_id, step, status};
+}
+
+// Unlike the real one, this trusts the controller to hand it a whole checkpoint, and then looks.
+absl::Status CheckpointDisk::Assemble(Directory& directory, const task::Commit& work) {
+  const int step = work.results.front().step();
+  std::vector<const Shard*> shards;
+  for (const v1::SaveResult& result : work.results) {
+    world_.Require(result.step() == step, Check::kCompleteCheckpoint, "a commit mixes steps ", step,
+                   " and ", result.step());
+    if (result.has_error()) return absl::DataLossError(result.error());
+    const auto shard = directory.shards[step].find(result.file().name());
+    if (shard == directory.shards[step].end()) return absl::DataLossError("a shard is missing");
+    shards.push_back(&shard->second);
+  }
+  if (world_.Befalls(world_.weather.failed_checkpoint_write, "failed manifest write")) {
+    directory.refused.insert(step);
+    return absl::ResourceExhaustedError("no space");
+  }
+  for (int rank = 0; rank < std::ssize(shards); ++rank) {
+    const Shard& shard = *shards[rank];
+    world_.Require(shard.ranks == std::ssize(shards) && shard.rank == rank &&
+                       shard.attempt == shards.front()->attempt,
+                   Check::kCompleteCheckpoint, "the checkpoint of step ", step,
+                   " is not one shard from each rank of one attempt");
+    world_.RequireEachSampleOnce(shard.weights, step, "a shard");
+  }
+  directory.committed[step] = {shards.front()->weights};
+  return absl::OkStatus();
+}
+
+bool CheckpointDisk::Damage(const std::string& directory) {
+  auto& committed = directories_[directory].committed;
+  if (committed.size() < 2 || committed.begin()->second.damaged) return false;
+  committed.rbegin()->second.damaged = true;
+  return true;
+}
+
+bool CheckpointDisk::Has(const std::string& directory, int step) const {
+  return directories_.at(directory).committed.contains(step);
+}
+
+bool CheckpointDisk::HasRefused(const std::string& directory, int step) const {
+  return directories_.contains(directory) && directories_.at(directory).refused.contains(step);
+}
+
+absl::Status StateDisk::Write(const StateWrite& write) {
+  const bool fails = world_.Befalls(world_.weather.failed_state_write, "failed state write");
+  // When only the sync fails, the data may be there all the same.
+  const bool lands = fails ? world_.time.Chance(0.2) : true;
+  if (lands && world_.bug != Bug::kStateIsAcknowledgedUnwritten) {
+    for (const std::string& id : write.forgotten_jobs) rows_.erase(id);
+    for (const JobState& state : write.jobs) {
+      Row& row = rows_[state.job.record().id()];
+      row.job = state.job.SerializeAsString();
+      for (const v1::StepMetrics& metrics : state.metrics) row.metrics[metrics.step()] = metrics;
+    }
+  }
+  return fails ? absl::UnavailableError("the state's disk is full") : absl::OkStatus();
+}
+
+std::vector<JobState> StateDisk::Load() const {
+  std::vector<JobState> jobs;
+  for (const auto& [id, row] : rows_) {
+    JobState& state = jobs.emplace_back();
+    world_.Require(state.job.ParseFromString(row.job), Check::kDurable, id, " cannot be read");
+    for (const auto& [step, metrics] : row.metrics) state.metrics.push_back(metrics);
+  }
+  return jobs;
+}
+
+}  // namespace lockstep::simulation

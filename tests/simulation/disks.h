@@ -1,0 +1,75 @@
+// The simulated checkpoint directories and state directory, which outlive every process.
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "controller/core/events.h"
+#include "tests/simulation/world.h"
+
+namespace lockstep::simulation {
+
+class CheckpointDisk {
+ public:
+  explicit CheckpointDisk(World& world) : world_(world) {}
+
+  // The workers' side.
+  v1::SaveResult WriteShard(const v1::AttemptSpec& spec, int step, const Weights& weights);
+  // Null if it is damaged or gone.
+  const Weights* Load(const std::string& folder) const;
+  bool ShowsToken(const v1::AttemptSpec& spec);
+
+  // The controller's side.
+  event::Prepared Prepare(const StorageTask& request, const task::Prepare& work);
+  event::Committed Commit(const StorageTask& request, const task::Commit& work);
+
+  // Flips a bit in the newest checkpoint, if an older one is intact. Says whether it did.
+  bool Damage(const std::string& directory);
+  bool Has(const std::string& directory, int step) const;
+  bool HasRefused(const std::string& directory, int step) const;
+
+ private:
+  struct Shard {
+    int attempt = 0;
+    int rank = 0;
+    int ranks = 0;
+    Weights weights;
+  };
+  struct Checkpoint {
+    Weights weights;
+    bool damaged = false;
+  };
+  struct Directory {
+    std::string token;
+    std::map<int, std::map<std::string, Shard>> shards;  // By step, then name.
+    std::map<int, Checkpoint> committed;
+    std::set<int> refused;  // Steps of which a write has failed.
+  };
+
+  absl::Status Assemble(Directory& directory, const task::Commit& work);
+
+  World& world_;
+  std::map<std::string, Directory> directories_;
+  int tokens_ = 0;
+};
+
+class StateDisk {
+ public:
+  explicit StateDisk(World& world) : world_(world) {}
+
+  absl::Status Write(const StateWrite& write);
+  std::vector<JobState> Load() const;
+
+ private:
+  struct Row {
+    std::string job;
+    std::map<int, v1::StepMetrics> metrics;
+  };
+
+  World& world_;
+  std::map<std::string, Row> rows_;
+};
+
+}  // namespace lockstep::simulation

@@ -1,0 +1,300 @@
+#include "tests/simulation/worker.h"
+
+#include <algorithm>
+
+namespace lockstep::simulation {
+namespace {
+
+constexpr double kHeartbeatSeconds = 0.8;
+constexpr double kGraceSeconds = 4;
+constexpr double kTeardownSeconds = 2;
+
+bool Contains(const google::protobuf::RepeatedField<int>& steps, int step) {
+  return std::find(steps.begin(), steps.end(), step) != steps.end();
+}
+
+template <typename Message>
+void DropThrough(int step, google::protobuf::RepeatedPtrField<Message>& messages) {
+  int dropped = 0;
+  while (dropped < messages.size() && messages[dropped].step() <= step) ++dropped;
+  messages.DeleteSubrange(0, dropped);
+}
+
+}  // namespace
+
+Worker::Worker(const std::string& name, World& world, Network& network, CheckpointDisk& disk,
+               Training& training, std::function<void()> on_exit)
+    : world_(world),
+      network_(network),
+      disk_(disk),
+      training_(training),
+      on_exit_(std::move(on_exit)) {
+  v1::Worker& self = *report_.mutable_worker();
+  self.set_id(name);
+  self.set_name(name);
+  self.set_host(world.time.Chance(0.5) ? "a" : "b");
+  self.set_device("cpu");
+  Connect();
+  Heartbeat();
+}
+
+void Worker::Kill() {
+  if (!std::exchange(alive_, false)) return;
+  if (stream_ != 0) network_.Break(stream_, 0, 0.02);
+  if (run_) LeaveMeeting();
+  on_exit_();
+}
+
+void Worker::Freeze(double seconds) {
+  frozen_until_ = std::max(frozen_until_, world_.time.now() + seconds);
+  After(seconds, [this] { Work(); });
+}
+
+void Worker::Stick() {
+  if (run_) run_->stuck = true;
+}
+
+void Worker::Terminate() {
+  After(0, [this] {
+    report_.set_draining(true);
+    Report();
+    After(kGraceSeconds, [this] { Kill(); });
+  });
+}
+
+void Worker::LoseStream() {
+  if (stream_ != 0) network_.Break(stream_, 0.5, 1);
+}
+
+void Worker::After(double seconds, std::function<void()> action) {
+  world_.time.After(seconds, [this, action = std::move(action)]() mutable {
+    if (!alive_) return;
+    if (world_.time.now() >= frozen_until_) return action();
+    After(frozen_until_ - world_.time.now() + 1e-6, std::move(action));
+  });
+}
+
+void Worker::Compute(double seconds, void (Worker::*next)()) {
+  run_->phase = Phase::kBusy;
+  After(seconds, [this, next, run = runs_] {
+    if (run != runs_ || run_->stuck) return;
+    (this->*next)();
+    Work();
+  });
+}
+
+void Worker::Connect() {
+  stream_ = network_.Connect({.on_assignment =
+                                  [this](const v1::Assignment& assignment) {
+                                    inbox_.push_back(assignment);
+                                    Work();
+                                  },
+                              .on_closed =
+                                  [this] {
+                                    stream_ = 0;
+                                    inbox_.clear();
+                                    After(0.1, [this] { Connect(); });
+                                  }});
+  if (stream_ == 0) After(0.5, [this] { Connect(); });
+  Report();
+}
+
+void Worker::Report() {
+  if (stream_ == 0) return;
+  if (run_) {
+    v1::Activity& activity = *report_.mutable_attempt()->mutable_activity();
+    activity.set_step(run_->step + 1);
+    activity.set_waiting(!run_->stuck && run_->phase != Phase::kBusy);
+    // A thread that hangs is at one operation for ever.
+    activity.set_seconds(run_->stuck ? world_.time.now() : 0);
+  }
+  network_.SendReport(stream_, report_);
+}
+
+void Worker::Heartbeat() {
+  After(kHeartbeatSeconds, [this] {
+    Report();
+    Heartbeat();
+  });
+}
+
+void Worker::Obey(const v1::Assignment& assignment) {
+  assignment_ = assignment;
+  if (!run_ || run_->phase == Phase::kStopping) return;
+  if (assignment.spec().job_id() != run_->spec.job_id() ||
+      assignment.spec().attempt() != run_->spec.attempt()) {
+    Stop(assignment.ended_cleanly());
+    return;
+  }
+  v1::AttemptReport& report = *report_.mutable_attempt();
+  v1::Heard& heard = *report.mutable_heard();
+  heard.set_granted_step(assignment.granted_step());
+  *heard.mutable_save_steps() = assignment.save_steps();
+  heard.set_acknowledged_step(assignment.acknowledged_step());
+  heard.set_acknowledged_save(assignment.acknowledged_save());
+  DropThrough(assignment.acknowledged_step(), *report.mutable_steps());
+  DropThrough(assignment.acknowledged_save(), *report.mutable_saves());
+}
+
+void Worker::Work() {
+  if (!alive_ || world_.time.now() < frozen_until_) return;
+  for (; !inbox_.empty(); inbox_.pop_front()) Obey(inbox_.front());
+  if (!run_) {
+    if (assignment_.dismissed()) Kill();
+    if (assignment_.has_spec() && !report_.draining()) Begin();
+    return;
+  }
+  Run& run = *run_;
+  if (run.stuck) return;
+  if (run.phase == Phase::kAwaitingGrant && run.step < assignment_.granted_step()) {
+    BeginStep();
+  } else if (run.phase == Phase::kMeeting && std::ssize(run.meeting->members) == run.ranks) {
+    Compute(world_.time.Between(0.01, 0.2), &Worker::Load);
+  } else if (run.phase == Phase::kInCollective &&
+             std::ssize(run.meeting->steps[run.step + 1].samples) == run.ranks) {
+    Compute(world_.time.Between(0, 0.01), &Worker::FinishStep);
+  } else if ((run.phase == Phase::kMeeting || run.phase == Phase::kInCollective) &&
+             run.meeting->broken) {
+    Fail(v1::Failure::REASON_COMMUNICATION, "connection reset");
+  }
+}
+
+void Worker::Begin() {
+  const v1::AttemptSpec& spec = assignment_.spec();
+  world_.Require(spec.has_job(), Check::kOneOwner, name(), " is to begin an attempt a second time");
+  const v1::ParallelismSpec& layout = spec.job().parallelism();
+  run_ = Run{.spec = spec,
+             .ranks = layout.dp() * layout.pp(),
+             .meeting = &training_.meetings[{spec.job_id(), spec.attempt()}],
+             .phase = Phase::kMeeting};
+  v1::AttemptReport& report = *report_.mutable_attempt();
+  report.set_job_id(spec.job_id());
+  report.set_attempt(spec.attempt());
+  report.mutable_heard();
+  if (spec.rank() == 0 && world_.weather.taken_ports.contains(spec.rendezvous_port())) {
+    world_.Count("taken port");
+    Fail(v1::Failure::REASON_ADDRESS_IN_USE, "taken");
+    return;
+  }
+  report.set_listening(spec.rank() == 0);
+  run_->meeting->members.push_back(this);
+  WakeMeeting();
+  Report();
+}
+
+void Worker::Load() {
+  Run& run = *run_;
+  if (!disk_.ShowsToken(run.spec)) return Fail(v1::Failure::REASON_FATAL, "another job's token");
+  if (!run.spec.checkpoint().empty()) {
+    const Weights* saved = disk_.Load(run.spec.checkpoint());
+    if (saved == nullptr) return Fail(v1::Failure::REASON_CHECKPOINT_DAMAGED, "bad checksum");
+    run.weights = *saved;
+    run.step = static_cast<int>(saved->size()) / kGlobalBatch;
+  }
+  run.phase = Phase::kAwaitingGrant;
+  report_.mutable_attempt()->set_ready(true);
+  Report();
+}
+
+void Worker::BeginStep() {
+  Run& run = *run_;
+  const int step = run.step + 1;
+  const std::pair orders(Contains(assignment_.save_steps(), step),
+                         Contains(assignment_.evaluate_steps(), step));
+  const auto [entry, first] = run.meeting->steps.try_emplace(step, Meeting::Step{orders});
+  world_.Require(entry->second.orders == orders, Check::kSameStep, "ranks of ", run.spec.job_id(),
+                 " have different orders for step ", step);
+  if (first) ++training_.steps_run[run.spec.job_id()];
+  if (training_.bad_steps[run.spec.job().name()] == step && run.spec.rank() == run.ranks - 1) {
+    return Fail(v1::Failure::REASON_FATAL, kBadSample);
+  }
+  Compute(training_.step_seconds * world_.time.Between(0.7, 1.3), &Worker::EnterCollective);
+}
+
+void Worker::EnterCollective() {
+  Run& run = *run_;
+  const v1::JobSpec& job = run.spec.job();
+  const int dp = job.parallelism().dp();
+  int share = job.training().global_batch_size() / dp;
+  if (world_.bug == Bug::kShrinkingKeepsTheReplicasBatch && job.recovery().has_min_dp()) {
+    share = std::min(share, kGlobalBatch / 2);
+  }
+  Weights& samples = run.meeting->steps[run.step + 1].samples[run.spec.rank()];
+  // The first stage of each replica reads its samples.
+  for (int i = 0; i < share && run.spec.rank() < dp; ++i) {
+    samples.push_back(static_cast<int>(run.weights.size()) + run.spec.rank() * share + i);
+  }
+  run.phase = Phase::kInCollective;
+  if (std::ssize(run.meeting->steps[run.step + 1].samples) == run.ranks) WakeMeeting();
+}
+
+void Worker::FinishStep() {
+  Run& run = *run_;
+  const Meeting::Step& step = run.meeting->steps[++run.step];
+  for (const auto& [rank, samples] : step.samples) {
+    run.weights.insert(run.weights.end(), samples.begin(), samples.end());
+  }
+  if (run.step == run.spec.job().training().steps()) {
+    training_.results[run.spec.job_id()] = run.weights;
+  }
+  v1::StepMetrics& metrics = *report_.mutable_attempt()->add_steps();
+  metrics.set_step(run.step);
+  metrics.set_time(world_.time.now());
+  run.phase = Phase::kAwaitingGrant;
+  Report();
+  if (!step.orders.first) return;
+  // The write goes on in the background, and lands even if the attempt has ended by then.
+  run.last_save_ends =
+      std::max(run.last_save_ends, world_.time.now()) + world_.time.Between(0.01, 0.3);
+  After(run.last_save_ends - world_.time.now(),
+        [this, spec = run.spec, saved = run.step, weights = run.weights, number = runs_] {
+          const v1::SaveResult result = disk_.WriteShard(spec, saved, weights);
+          if (number != runs_) return;
+          *report_.mutable_attempt()->add_saves() = result;
+          Report();
+        });
+}
+
+void Worker::Fail(v1::Failure::Reason reason, std::string_view message) {
+  run_->phase = Phase::kFailed;
+  v1::Failure& failure = *report_.mutable_attempt()->mutable_failure();
+  failure.set_reason(reason);
+  failure.set_message(message);
+  LeaveMeeting();
+  Report();
+}
+
+void Worker::Stop(bool cleanly) {
+  Run& run = *run_;
+  if (cleanly && !run.stuck) {
+    const int agreed = run.meeting->stopped_at.value_or(run.step);
+    run.meeting->stopped_at = agreed;
+    world_.Require(run.step == agreed && !run.meeting->steps.contains(agreed + 1), Check::kSameStep,
+                   "the ranks of ", run.spec.job_id(), " were not all at rest at step ", agreed);
+  }
+  ++runs_;
+  run.phase = Phase::kStopping;
+  if (run.stuck) {
+    After(kTeardownSeconds, [this] { Kill(); });
+    return;
+  }
+  LeaveMeeting();
+  After(world_.time.Between(0.001, 0.1), [this] {
+    run_.reset();
+    report_.clear_attempt();
+    Report();
+    Work();
+  });
+}
+
+void Worker::LeaveMeeting() {
+  if (!std::exchange(run_->meeting->broken, true)) WakeMeeting();
+}
+
+void Worker::WakeMeeting() {
+  for (Worker* member : run_->meeting->members) {
+    member->After(0.001, [member] { member->Work(); });
+  }
+}
+
+}  // namespace lockstep::simulation

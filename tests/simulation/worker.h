@@ -1,0 +1,115 @@
+// A simulated worker process. It follows the protocol as worker/daemon does, and "trains" by noting
+// which samples all replicas bring to each step.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "tests/simulation/disks.h"
+#include "tests/simulation/network.h"
+#include "tests/simulation/world.h"
+
+namespace lockstep::simulation {
+
+class Worker;
+
+// The ranks of one attempt, as they meet in collectives.
+struct Meeting {
+  struct Step {
+    std::pair<bool, bool> orders;    // To save, and to evaluate.
+    std::map<int, Weights> samples;  // By rank.
+  };
+
+  std::vector<Worker*> members;
+  bool broken = false;
+  std::map<int, Step> steps;
+  std::optional<int> stopped_at;
+};
+
+// What the workers have done, as no controller sees it.
+struct Training {
+  std::map<std::pair<std::string, int>, Meeting> meetings;  // By job and attempt.
+  std::map<std::string, Weights> results;                   // By job, after its last step.
+  std::map<std::string, int> steps_run;                     // By job, counting repeats.
+  // By job name: the step that has a sample on which a rank fails.
+  std::map<std::string, int> bad_steps;
+  double step_seconds = 0;
+};
+
+class Worker {
+ public:
+  static constexpr std::string_view kBadSample = "bad sample";
+
+  // `on_exit` is called once, however the process ends.
+  Worker(const std::string& name, World& world, Network& network, CheckpointDisk& disk,
+         Training& training, std::function<void()> on_exit);
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+
+  const std::string& name() const { return report_.worker().name(); }
+  bool alive() const { return alive_; }
+
+  void Kill();
+  void Freeze(double seconds);
+  // Its training thread hangs, if it has an attempt, while it goes on reporting.
+  void Stick();
+  void Terminate();
+  void LoseStream();
+
+ private:
+  enum class Phase : uint8_t { kBusy, kMeeting, kAwaitingGrant, kInCollective, kFailed, kStopping };
+  struct Run {
+    v1::AttemptSpec spec;
+    int ranks = 0;
+    Meeting* meeting = nullptr;
+    Phase phase = Phase::kBusy;
+    int step = 0;
+    Weights weights;
+    double last_save_ends = 0;
+    bool stuck = false;
+  };
+
+  // Later, if the process is alive then, and once it is not frozen.
+  void After(double seconds, std::function<void()> action);
+  // Occupies the training thread, which then calls `next` unless the attempt has ended.
+  void Compute(double seconds, void (Worker::*next)());
+
+  void Connect();
+  void Report();
+  void Heartbeat();
+  void Obey(const v1::Assignment& assignment);
+  // Does whatever has become possible.
+  void Work();
+
+  void Begin();
+  void Load();
+  void BeginStep();
+  void EnterCollective();
+  void FinishStep();
+  void Fail(v1::Failure::Reason reason, std::string_view message);
+  void Stop(bool cleanly);
+  void LeaveMeeting();
+  void WakeMeeting();
+
+  World& world_;
+  Network& network_;
+  CheckpointDisk& disk_;
+  Training& training_;
+  const std::function<void()> on_exit_;
+
+  bool alive_ = true;
+  double frozen_until_ = 0;
+  ConnectionId stream_ = 0;
+  std::deque<v1::Assignment> inbox_;
+  v1::Assignment assignment_;
+  v1::WorkerReport report_;
+  std::optional<Run> run_;
+  int runs_ = 0;
+};
+
+}  // namespace lockstep::simulation
