@@ -19,8 +19,9 @@ class Store;
 
 namespace lockstep {
 
-// How long an operation waits for its peers.
-inline constexpr std::chrono::minutes kCommunicationTimeout{10};
+// How long an operation waits for its peers. The controller's deadline for a step, which a job can
+// set, ends a wait long before.
+inline constexpr std::chrono::hours kCommunicationTimeout{24};
 
 struct DeviceInfo {
   std::string name;          // The maker's, such as "NVIDIA H100 80GB HBM3".

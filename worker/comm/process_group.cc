@@ -1,6 +1,9 @@
 #include "worker/comm/process_group.h"
 
+#include <new>
 #include <string>
+
+#include "worker/comm/strided.h"
 
 namespace lockstep {
 namespace {
@@ -16,7 +19,9 @@ auto Guarded(const char* operation, const Function& function) {
     throw;
   } catch (const c10::Error& error) {
     throw failed(error.what_without_backtrace());
-  } catch (const std::runtime_error& error) {
+  } catch (const std::bad_alloc&) {
+    throw;
+  } catch (const std::exception& error) {
     throw failed(error.what());
   }
 }
@@ -79,13 +84,7 @@ Pending ProcessGroupCommunicator::Send(const at::Tensor& tensor, int peer) {
 
 Pending ProcessGroupCommunicator::Recv(const at::Tensor& tensor, int peer) {
   if (tensor.numel() == 0) return {};
-  if (!tensor.is_contiguous()) {
-    const at::Tensor buffer = tensor.new_empty(tensor.sizes());
-    return Pending([tensor, buffer, pending = std::make_shared<Pending>(Recv(buffer, peer))] {
-      pending->Wait();
-      tensor.copy_(buffer);
-    });
-  }
+  if (!tensor.is_contiguous()) return RecvStrided(*this, tensor, peer);
   std::vector<at::Tensor> tensors = {Bytes(tensor)};
   return Start("receive", [&] { return group_->recv(tensors, peer, /*tag=*/0); });
 }
