@@ -9,15 +9,21 @@
 #include "ATen/CPUGeneratorImpl.h"
 #include "ATen/Parallel.h"
 #include "ATen/ops/randn.h"
+#include "tests/support/nccl_rules.h"
 
 namespace lockstep {
 
-void RunRanks(const Layout& layout, const std::function<void(Fabric&)>& body) {
+void RunRanks(const Layout& layout, const std::function<void(Fabric&)>& body,
+              const RankOptions& options) {
   const std::string host = "127.0.0.1";
   const Mesh mesh = Mesh::Create(layout).value();
-  const std::unique_ptr<Backend> backend = NewCpuBackend(host);
+  NcclReferee referee(mesh.size());
+  std::vector<std::unique_ptr<Backend>> backends(mesh.size());
   std::vector<std::unique_ptr<Fabric>> fabrics(mesh.size());
   for (int rank = 0; rank < mesh.size(); ++rank) {
+    std::unique_ptr<Backend>& backend = backends[rank] = NewCpuBackend(host, options.transport);
+    if (options.nccl_rules) backend = UnderNcclRules(std::move(backend), referee, rank);
+    if (options.adapt) backend = options.adapt(std::move(backend), rank);
     fabrics[rank] = std::make_unique<Fabric>(*backend, mesh, rank, "test");
   }
   const int port = fabrics[0]->Listen(host, 0);
@@ -29,6 +35,7 @@ void RunRanks(const Layout& layout, const std::function<void(Fabric&)>& body) {
       at::set_num_threads(1);
       fabric->Join(host, port);
       body(*fabric);
+      referee.Finish(fabric->rank());
     } catch (...) {
       const std::scoped_lock lock(mutex);
       if (!cause) cause = std::current_exception();
@@ -40,6 +47,7 @@ void RunRanks(const Layout& layout, const std::function<void(Fabric&)>& body) {
   for (const auto& fabric : fabrics) threads.emplace_back(run, fabric.get());
   for (std::thread& thread : threads) thread.join();
   while (!fabrics.empty()) fabrics.pop_back();  // Rank 0 serves the store, so it goes last.
+  referee.Check();
   if (cause) std::rethrow_exception(cause);
 }
 

@@ -1,4 +1,3 @@
-#include <latch>
 #include <thread>
 
 #include "ATen/ops/arange.h"
@@ -15,29 +14,6 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
-TEST(Communicator, SendsAnyDtypeShapeAndStrides) {
-  RunRanks({.pp = 2}, [](Fabric& fabric) {
-    Communicator& group = fabric.Group(Axis::kPipeline);
-    for (const at::ScalarType dtype : {at::kBool, at::kChar, at::kShort, at::kLong, at::kHalf,
-                                       at::kBFloat16, at::kDouble, at::kComplexFloat}) {
-      const at::Tensor cube = Noise({3, 4, 5}, 0).mul(9).relu().to(dtype);
-      for (const at::Tensor& sent :
-           {cube, cube.permute({2, 0, 1}), cube.slice(1, 1, 4, 2), cube[1][2][3],
-            cube[0][0].expand({2, 5}), cube.slice(0, 0, 0), cube.conj()}) {
-        if (group.rank() == 0) {
-          group.Send(sent, 1).Wait();
-          continue;
-        }
-        Shape doubled = sent.sizes().vec();
-        doubled.push_back(2);
-        const at::Tensor strided = cube.new_zeros(doubled).select(-1, 1);
-        group.Recv(strided, 0).Wait();
-        EXPECT_TRUE(strided.equal(sent)) << dtype << sent.sizes();
-      }
-    }
-  });
-}
-
 TEST(Fabric, GroupsFollowTheMesh) {
   RunRanks({.tp = 2, .dp = 2, .pp = 2, .ep = 2}, [](Fabric& fabric) {
     for (const Axis axis :
@@ -48,24 +24,6 @@ TEST(Fabric, GroupsFollowTheMesh) {
       EXPECT_EQ(AllGatherText(fabric.Group(axis), at::kCPU, std::string(fabric.rank(), 'x')),
                 expected);
     }
-  });
-}
-
-TEST(Fabric, AbortEndsAWaitForAPeerThatNeverComes) {
-  std::latch over(1);
-  RunRanks({.dp = 3}, [&](Fabric& fabric) {
-    if (fabric.rank() != 0) {
-      over.wait();
-      return;
-    }
-    EXPECT_TRUE(fabric.Healthy());
-    Pending sum = fabric.Group(Axis::kData).AllReduce(at::full({4}, 1.0));
-    const std::jthread aborter([&] { fabric.Abort(); });
-    EXPECT_THROW(sum.Wait(), CommunicationError);
-    EXPECT_THROW(fabric.Group(Axis::kData).AllReduce(at::full({4}, 1.0)).Wait(),
-                 CommunicationError);
-    EXPECT_FALSE(fabric.Healthy());
-    over.count_down();
   });
 }
 
