@@ -13,7 +13,7 @@
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/base/timeout.h"
-#include "common/job/reader.h"
+#include "common/job/prepare.h"
 #include "controller/cli/client.h"
 #include "controller/cli/follow.h"
 #include "controller/cli/format.h"
@@ -100,7 +100,8 @@ absl::Status RunSubmit(const ClusterOptions& options) {
   }
   RETURN_IF_ERROR(ReconnectTimeout(options).status());
   v1::SubmitJobRequest request;
-  ASSIGN_OR_RETURN(*request.mutable_spec(), ReadJobFile(options.job_file));
+  ASSIGN_OR_RETURN(*request.mutable_spec(),
+                   ReadPreparedJobFile(options.job_file, ReadHubSettings()));
   request.set_request_id(Printable(options.request_id));
   request.set_validate_only(options.validate_only);
   ASSIGN_OR_RETURN(const auto client, Connect(options));

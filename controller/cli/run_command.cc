@@ -18,8 +18,8 @@
 #include "common/base/signals.h"
 #include "common/base/status_macros.h"
 #include "common/job/job.h"
+#include "common/job/prepare.h"
 #include "common/job/problems.h"
-#include "common/job/reader.h"
 #include "controller/cli/follow.h"
 #include "controller/cli/format.h"
 #include "controller/cli/local_cluster.h"
@@ -129,12 +129,14 @@ absl::Status Supervise(LocalCluster& cluster, const std::string& id,
 
 absl::Status RunLocally(const RunOptions& options) {
   v1::SubmitJobRequest request;
-  ASSIGN_OR_RETURN(*request.mutable_spec(), ReadJobFile(options.job_file));
+  const HubSettings hub = ReadHubSettings();
+  ASSIGN_OR_RETURN(*request.mutable_spec(), ReadPreparedJobFile(options.job_file, hub));
   ASSIGN_OR_RETURN(const LocalClusterOptions plan, PlanCluster(options, request.spec()));
   std::optional<MetricsFile> metrics;
   if (!options.metrics_file.empty()) {
     ASSIGN_OR_RETURN(metrics, MetricsFile::Open(options.metrics_file));
   }
+  RETURN_IF_ERROR(PrefetchWeights(request.spec(), hub));
 
   BlockStopSignals();
   IgnoreWriteSignals();

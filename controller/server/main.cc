@@ -106,7 +106,7 @@ absl::Status Serve(const Flags& flags) {
     }
   }
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server,
-                   Server::Start(address, runtime, credentials, paths));
+                   Server::Start(address, runtime, credentials, paths, ReadHubSettings()));
   std::cout << kListeningPrefix << server->address().ToString() << '\n' << std::flush;
 
   absl::Notification stop;

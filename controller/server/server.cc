@@ -17,11 +17,13 @@ namespace {
 
 class GrpcServer final : public Server {
  public:
-  GrpcServer(Address address, Runtime& runtime, ServerCredentials credentials, PathPolicy paths)
+  GrpcServer(Address address, Runtime& runtime, ServerCredentials credentials, PathPolicy paths,
+             HubSettings hub)
       : address_(std::move(address)),
         credentials_(std::move(credentials)),
         paths_(std::move(paths)),
-        users_(NewUserService(runtime, credentials_, paths_)),
+        hub_(std::move(hub)),
+        users_(NewUserService(runtime, credentials_, paths_, hub_)),
         workers_(NewWorkerService(runtime, credentials_)) {}
 
   // Streams never end by themselves, so they are cancelled at once.
@@ -42,6 +44,7 @@ class GrpcServer final : public Server {
   Address address_;
   const ServerCredentials credentials_;
   const PathPolicy paths_;
+  const HubSettings hub_;
   std::unique_ptr<grpc::Service> users_;
   std::unique_ptr<grpc::Service> workers_;
   std::unique_ptr<grpc::Server> server_;
@@ -51,8 +54,9 @@ class GrpcServer final : public Server {
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const Address& address, Runtime& runtime,
                                                       const ServerCredentials& credentials,
-                                                      const PathPolicy& paths) {
-  auto server = std::make_unique<GrpcServer>(address, runtime, credentials, paths);
+                                                      const PathPolicy& paths,
+                                                      const HubSettings& hub) {
+  auto server = std::make_unique<GrpcServer>(address, runtime, credentials, paths, hub);
   RETURN_IF_ERROR(server->Listen());
   return server;
 }

@@ -6,6 +6,7 @@
 #include "absl/status/statusor.h"
 #include "common/access/credentials.h"
 #include "common/access/path_policy.h"
+#include "common/hub/hub.h"
 #include "common/rpc/address.h"
 
 namespace lockstep {
@@ -18,7 +19,8 @@ class Server {
   // `address` must be numeric, and `runtime` must outlive the result.
   static absl::StatusOr<std::unique_ptr<Server>> Start(const Address& address, Runtime& runtime,
                                                        const ServerCredentials& credentials = {},
-                                                       const PathPolicy& paths = {});
+                                                       const PathPolicy& paths = {},
+                                                       const HubSettings& hub = {});
 
   virtual ~Server() = default;
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "common/base/status_macros.h"
+#include "common/job/prepare.h"
 #include "common/rpc/transport.h"
 #include "controller/server/runtime.h"
 #include "lockstep/v1/controller.grpc.pb.h"
@@ -12,8 +13,9 @@ namespace {
 
 class UserService final : public v1::ControllerService::Service {
  public:
-  UserService(Runtime& runtime, const ServerCredentials& credentials, const PathPolicy& paths)
-      : runtime_(runtime), credentials_(credentials), paths_(paths) {}
+  UserService(Runtime& runtime, const ServerCredentials& credentials, const PathPolicy& paths,
+              const HubSettings& hub)
+      : runtime_(runtime), credentials_(credentials), paths_(paths), hub_(hub) {}
 
   grpc::Status SubmitJob(grpc::ServerContext* context, const v1::SubmitJobRequest* request,
                          v1::Job* job) override {
@@ -89,23 +91,25 @@ class UserService final : public v1::ControllerService::Service {
     return Answer(context, Role::kAdmin, job, [&] { return runtime_.Command(command); });
   }
 
-  absl::StatusOr<v1::Job> Submit(const v1::SubmitJobRequest& request) {
+  absl::StatusOr<v1::Job> Submit(v1::SubmitJobRequest request) {
     // First, because completing a job reads files that it names.
     RETURN_IF_ERROR(CheckJobPaths(request.spec(), paths_));
+    RETURN_IF_ERROR(PrepareJob(*request.mutable_spec(), hub_));
     return runtime_.SubmitJob(request);
   }
 
   Runtime& runtime_;
   const ServerCredentials& credentials_;
   const PathPolicy& paths_;
+  const HubSettings& hub_;
 };
 
 }  // namespace
 
 std::unique_ptr<grpc::Service> NewUserService(Runtime& runtime,
                                               const ServerCredentials& credentials,
-                                              const PathPolicy& paths) {
-  return std::make_unique<UserService>(runtime, credentials, paths);
+                                              const PathPolicy& paths, const HubSettings& hub) {
+  return std::make_unique<UserService>(runtime, credentials, paths, hub);
 }
 
 }  // namespace lockstep

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/hub/hub.h"
 #include "lockstep/v1/attempt.pb.h"
 #include "lockstep/v1/checkpoint.pb.h"
 #include "lockstep/v1/cluster.pb.h"
@@ -77,6 +78,7 @@ class Engine {
 struct EngineOptions {
   std::string device;   // `auto`, `cpu` or `cuda:N`.
   std::string address;  // Where peers reach this worker.
+  HubSettings hub;
 };
 
 class CommandLine;

@@ -12,6 +12,7 @@
 #include "common/base/status_macros.h"
 #include "common/checkpoint/directory.h"
 #include "common/job/job.h"
+#include "common/pretrained/source.h"
 #include "worker/checkpoint/saver.h"
 #include "worker/comm/timeline.h"
 #include "worker/commands.h"
@@ -96,7 +97,11 @@ class TorchAttempt final : public Attempt {
     if (!directory.empty()) {
       OrThrow(CheckSharedDirectory(directory, spec_.directory_token(), spec_.rank()));
     }
-    Trainer trainer(spec_.job(), fabric, registry_, {spec_.checkpoint(), spec_.weights_only()});
+    const PretrainedFiles files = {.hub = options_.hub,
+                                   .weights = spec_.checkpoint().empty(),
+                                   .cancelled = [&] { return !fabric.Healthy(); }};
+    Trainer trainer(OrThrow(WithLocalFiles(spec_.job(), files)), fabric, registry_,
+                    {spec_.checkpoint(), spec_.weights_only()});
     CheckpointSaver saver({directory, spec_.job_id(), spec_.attempt(), spec_.rank()});
     link.ReportReady();
 

@@ -81,13 +81,16 @@ Trainer::Trainer(v1::JobSpec job, Fabric& fabric, const BlockRegistry& registry,
              {.store = &parameters_,
               .tp = {&fabric.Group(Axis::kTensor), job_.parallelism().sequence_parallel()},
               .expert_group = &fabric.Group(Axis::kExpert)}),
-      buckets_(AllocateState(/*initialize=*/start.checkpoint.empty())),
+      buckets_(AllocateState(/*initialize=*/start.checkpoint.empty() &&
+                             job_.model().pretrained().empty())),
       reducer_(buckets_, fabric.Group(Axis::kTensor)),
       state_{.optimizer = {buckets_, fabric.device(), OptimizerOptionsOf(job_)},
              .guard = {fabric.device(), job_.optimizer().clip_grad_norm(), LossScaleOf(job_)},
              .random = {static_cast<uint64_t>(job_.seed()), fabric.mesh(), fabric.rank()}} {
   if (!start.checkpoint.empty()) {
     LoadCheckpoint(start.checkpoint, start.weights_only, job_, fabric, state_);
+  } else if (!job_.model().pretrained().empty()) {
+    LoadPretrainedWeights(job_.model(), state_);
   }
 }
 

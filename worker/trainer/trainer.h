@@ -27,7 +27,7 @@ class Trainer {
     std::shared_ptr<const Dataset> data;
   };
 
-  // `job` is resolved and `fabric` joined.
+  // `job` is resolved and names no files on the hub, and `fabric` is joined.
   Trainer(v1::JobSpec job, Fabric& fabric, const BlockRegistry& registry, const Start& start);
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;

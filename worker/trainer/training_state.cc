@@ -177,4 +177,15 @@ void LoadCheckpoint(const std::string& folder, bool weights_only, const v1::JobS
   state.optimizer.PublishWeights();
 }
 
+void LoadPretrainedWeights(const v1::ModelSpec& model, TrainingState& state) {
+  std::vector<StateEntry> entries;
+  for (const Optimizer::Piece& piece : state.optimizer.OwnedState()) {
+    entries.push_back({piece.shard, piece.weights});
+  }
+  if (const absl::Status loaded = LoadPretrained(model, entries); !loaded.ok()) {
+    throw std::runtime_error(absl::StrCat("model.pretrained: ", loaded.message()));
+  }
+  state.optimizer.PublishWeights();
+}
+
 }  // namespace lockstep

@@ -30,4 +30,7 @@ std::vector<StateEntry> DistinctEntries(const TrainingState& state, const Fabric
 void LoadCheckpoint(const std::string& folder, bool weights_only, const v1::JobSpec& job,
                     Fabric& fabric, TrainingState& state);
 
+// The same for the weights of `model.pretrained`, which is a folder. Throws if they do not fit.
+void LoadPretrainedWeights(const v1::ModelSpec& model, TrainingState& state);
+
 }  // namespace lockstep
