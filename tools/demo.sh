@@ -111,3 +111,7 @@ MESSAGE
 (trap - INT && exec "$BIN/lockstep" watch "$id") &
 wait $!
 printf '\nTo look into the checkpoint: %q inspect %q\n' "$BIN/lockstep" "$WORK/checkpoints"
+
+sample=("$BIN/lockstep" generate "$WORK/checkpoints" --prompt $'\n' --max-tokens 127 --temperature 0.7)
+printf 'A sample of what it has learned, from: %s\n' "$(printf '%q ' "${sample[@]}")"
+"${sample[@]}"

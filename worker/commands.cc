@@ -1,8 +1,11 @@
 #include "worker/commands.h"
 
+#include "worker/generate/generate_command.h"
+
 namespace lockstep {
 
-void AddWorkerCommands([[maybe_unused]] CommandLine& line,
-                       [[maybe_unused]] const BlockRegistry& registry) {}
+void AddWorkerCommands(CommandLine& line, const BlockRegistry& registry) {
+  AddGenerateCommand(line, registry);
+}
 
 }  // namespace lockstep

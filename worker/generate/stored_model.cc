@@ -1,0 +1,106 @@
+#include "worker/generate/stored_model.h"
+
+#include <filesystem>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "common/checkpoint/catalog.h"
+#include "common/checkpoint/manifest.h"
+#include "common/job/job.h"
+#include "common/job/pretrained_rules.h"
+#include "common/pretrained/config.h"
+#include "common/pretrained/source.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::StatusOr<Tokenizer> LoadTokenizer(const ModelRequest& request, const std::string& own) {
+  absl::StatusOr<Tokenizer> tokenizer =
+      Tokenizer::Load(request.tokenizer.empty() ? own : request.tokenizer);
+  if (tokenizer.ok()) return tokenizer;
+  const absl::Status& status = tokenizer.status();
+  return absl::Status(status.code(),
+                      request.tokenizer.empty()
+                          ? absl::StrCat(status.message(), "; --tokenizer gives another")
+                          : absl::StrCat("--tokenizer: ", status.message()));
+}
+
+absl::Status CheckPredictsNext(const v1::ModelSpec& model, const std::string& name) {
+  if (!model.has_bert()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      name + " is a bert, which fills in masked tokens and continues no text");
+}
+
+absl::StatusOr<StoredModel> FromCheckpoint(const ModelRequest& request, const HubSettings& hub) {
+  ASSIGN_OR_RETURN(ResumePoint point, ResolveCheckpoint(request.name));
+  ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(point.checkpoint->folder));
+  v1::JobSpec job = manifest.job();
+  RETURN_IF_ERROR(CheckPredictsNext(job.model(), request.name));
+  if (request.tokenizer.empty()) {
+    ASSIGN_OR_RETURN(job, WithLocalFiles(job, {.hub = hub}));
+  }
+  ASSIGN_OR_RETURN(Tokenizer tokenizer, LoadTokenizer(request, job.data().tokenizer()));
+  const std::optional<TokenId> end = job.data().has_end_token()
+                                         ? tokenizer.FindToken(job.data().end_token())
+                                         : tokenizer.end_token();
+  return StoredModel{.job = std::move(job),
+                     .checkpoint = point.checkpoint->folder,
+                     .tokenizer = std::move(tokenizer),
+                     .end_tokens = end ? std::vector{*end} : std::vector<TokenId>(),
+                     .warnings = std::move(point.warnings)};
+}
+
+absl::StatusOr<StoredModel> FromFolder(const ModelRequest& request, const std::string& folder) {
+  ASSIGN_OR_RETURN(const v1::ModelSpec config, ReadModelConfig(folder));
+  RETURN_IF_ERROR(CheckPredictsNext(config, request.name));
+  v1::JobSpec job;
+  if (const JobProblems problems = ApplyPretrainedConfig(config, *job.mutable_model());
+      !problems.empty()) {
+    return absl::InvalidArgumentError(absl::StrCat(folder, ": ", problems.front().message));
+  }
+  job.mutable_model()->set_pretrained(folder);
+  const bool bytes = ReadsBytes(folder, VocabularySize(job.model()));
+  ASSIGN_OR_RETURN(Tokenizer tokenizer,
+                   LoadTokenizer(request, bytes ? std::string(kBytesTokenizer) : folder));
+  ASSIGN_OR_RETURN(std::vector<TokenId> ends, ReadEndTokens(folder));
+  if (ends.empty() && tokenizer.end_token()) ends.push_back(*tokenizer.end_token());
+  return StoredModel{
+      .job = std::move(job), .tokenizer = std::move(tokenizer), .end_tokens = std::move(ends)};
+}
+
+absl::StatusOr<StoredModel> FromHub(const ModelRequest& request, const HubSettings& hub) {
+  HubRequest wanted = {.name = request.name, .revision = request.revision};
+  const absl::StatusOr<HubSnapshot> snapshot = FetchSnapshot(hub, wanted);
+  if (!snapshot.ok()) {
+    return absl::Status(snapshot.status().code(),
+                        absl::StrCat(request.name, " is no folder, and as a hub name: ",
+                                     snapshot.status().message()));
+  }
+  // A model that would be refused is not worth downloading.
+  ASSIGN_OR_RETURN(StoredModel model, FromFolder(request, snapshot->folder));
+  wanted.revision = snapshot->commit;
+  wanted.weights = true;
+  RETURN_IF_ERROR(FetchSnapshot(hub, wanted).status());
+  return model;
+}
+
+}  // namespace
+
+absl::StatusOr<StoredModel> FindModel(const ModelRequest& request, const HubSettings& hub) {
+  std::error_code error;
+  if (!fs::is_directory(request.name, error)) {
+    if (IsHubName(request.name) && !fs::exists(request.name, error)) return FromHub(request, hub);
+    return absl::NotFoundError(request.name + " is neither a folder nor a hub name");
+  }
+  if (!request.revision.empty()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--revision: ", request.name, " is a folder, not a hub name"));
+  }
+  if (!fs::exists(request.name + "/config.json", error)) return FromCheckpoint(request, hub);
+  return FromFolder(request, request.name);
+}
+
+}  // namespace lockstep
