@@ -52,8 +52,13 @@ class BlockModel {
  private:
   double Bytes(double width) const { return tokens_ * width * workload_.element_bytes; }
   double VocabularyRows() const { return std::ceil(model_.vocabulary / tp_); }
+  // For each token. A GPU has room for the worst routing, so that the host need not know it.
+  double MlpRows() const {
+    if (model_.experts == 0 || !hardware_.accelerator) return model_.active_mlps;
+    return std::min(choice_.mesh.ep * model_.active_mlps, model_.experts);
+  }
   double MlpBytes() const {
-    return Bytes(model_.active_mlps * model_.mlp_matrices * model_.intermediate / tp_);
+    return Bytes(MlpRows() * model_.mlp_matrices * model_.intermediate / tp_);
   }
 
   // Each token is multiplied by `used` elements of the `held` that the rank has.
@@ -114,10 +119,11 @@ class BlockModel {
       cost.kept_bytes += 3 * Bytes(model_.heads / tp_ * workload_.sequence_length);
     }
     if (model_.experts > 0) {
-      const double routed = model_.active_mlps * whole_stream_;
-      cost.kept_bytes += 2 * routed;
+      // The expert group's tokens are gathered, and their results reduce-scattered.
+      const double gathered = choice_.mesh.ep * whole_stream_;
+      cost.kept_bytes += MlpRows() * whole_stream_ + model_.active_mlps * gathered;
       const Traffic exchange =
-          RankGroup(hardware_, choice_.mesh.ep, choice_.mesh.tp).Exchange(routed);
+          RankGroup(hardware_, choice_.mesh.ep, choice_.mesh.tp).Exchange(gathered);
       AddTraffic(cost, exchange * 2, exchange * 2);
     }
     AddElementwise(cost, 2 * cost.kept_bytes, kLayerOperations + kExpertOperations * local_experts);

@@ -13,8 +13,6 @@ namespace {
 
 constexpr double kMib = 1 << 20;
 constexpr double kGib = 1 << 30;
-// The share of a data sheet's rate that is assumed to be within reach.
-constexpr double kReach = 0.75;
 
 // The SXM models with 80 GB, eight to a host, with one InfiniBand port each.
 Hardware H100() {
@@ -118,8 +116,8 @@ absl::StatusOr<Hardware> MeasuredHardware(std::string_view json) {
     return absl::InvalidArgumentError(
         "it is not the output of `lockstep doctor --json`, which has `device` and `matmul_flops`");
   }
-  Hardware hardware =
-      HardwareLike(report["device"].string_value(), report["backend"].string_value() == "nccl");
+  Hardware hardware = HardwareLike(report["device_name"].string_value(),
+                                   report["backend"].string_value() == "nccl");
   const Figures flops(report["matmul_flops"].struct_value(), "matmul_flops.", status);
   flops.Read("fp32", hardware.fp32_flops);
   flops.Read("bf16", hardware.bf16_flops);

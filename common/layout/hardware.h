@@ -9,6 +9,9 @@
 
 namespace lockstep {
 
+// The share of a data sheet's rate that is assumed to be within reach.
+inline constexpr double kReach = 0.75;
+
 struct Link {
   double bandwidth = 0;  // Bytes a second that one device can send.
   double latency = 0;    // Seconds.

@@ -12,6 +12,7 @@
 #include "common/base/status_macros.h"
 #include "common/job/resolve.h"
 #include "controller/server/pages.h"
+#include "controller/server/pool.h"
 #include "controller/server/state_store.h"
 
 namespace lockstep {
@@ -32,6 +33,14 @@ constexpr absl::Duration kDrainCheckInterval = absl::Milliseconds(20);
 std::string NewJobId() {
   std::random_device random;
   return absl::StrFormat("job-%08x%02x", random(), random() % 256);
+}
+
+std::optional<Choice> ChoiceOfRequest(const Controller& controller, const std::string& request_id) {
+  if (request_id.empty()) return std::nullopt;
+  for (const Job* job : controller.Jobs()) {
+    if (job->record().request_id() == request_id) return ChoiceOf(job->record().spec());
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -195,6 +204,16 @@ absl::StatusOr<v1::Job> Runtime::SubmitJob(const v1::SubmitJobRequest& request) 
         absl::StrCat("spec: must have at most ", kMaxSpecBytes, " bytes"));
   }
   ASSIGN_OR_RETURN(v1::JobSpec spec, ResolveJob(request.spec()));
+  std::unique_lock lock(mutex_);
+  const std::optional<Choice> earlier = ChoiceOfRequest(controller_, request.request_id());
+  std::vector<v1::Worker> workers = controller_.Workers();
+  lock.unlock();
+  if (!earlier) {
+    ASSIGN_OR_RETURN(spec, AdmitJob(spec, PoolOf(std::move(workers))));
+  } else if (spec.parallelism().auto_()) {
+    // A repeated request is the same job, whatever has become of the workers since.
+    spec = ResolveJob(WithChoice(spec, *earlier)).value_or(spec);
+  }
   if (request.validate_only()) {
     v1::Job job;
     job.set_name(spec.name());
@@ -202,7 +221,7 @@ absl::StatusOr<v1::Job> Runtime::SubmitJob(const v1::SubmitJobRequest& request) 
     *job.mutable_spec() = std::move(spec);
     return job;
   }
-  std::unique_lock lock(mutex_);
+  lock.lock();
   std::string id = NewJobId();
   while (controller_.FindJob(id) != nullptr) id = NewJobId();
   return Acknowledge(event::Submit{std::move(id), request.request_id(), std::move(spec)},

@@ -167,7 +167,7 @@ TEST(AdmissionTest, WhatIsUnknownIsLetIn) {
 
 TEST(HardwareTest, TakesWhatDoctorMeasured) {
   ASSERT_OK_AND_ASSIGN(const Hardware hardware, MeasuredHardware(R"({
-    "device": "NVIDIA H200", "backend": "nccl", "devices": 4, "memory_bytes": 1e11,
+    "device": "cuda:0", "device_name": "H200", "backend": "nccl", "devices": 4, "memory_bytes": 1e11,
     "matmul_flops": {"bf16": 6e14, "fp16": null}, "link_bandwidth": 2e11})"));
   EXPECT_EQ(hardware.bf16_flops, 6e14);
   EXPECT_EQ(hardware.fp16_flops, H100().fp16_flops);
