@@ -141,8 +141,12 @@ std::optional<JobAttempt::Breakdown> JobAttempt::FindBreakdown(absl::Time now) {
   }
   if (!failed_.empty()) {
     // With no rank left to name another cause, there is nothing to wait for.
-    if (!all_failed() && now - failure_time_ < kFailureGrace) return std::nullopt;
-    return failure_;
+    if (all_failed()) return failure_;
+    if (now - failure_time_ < kFailureGrace) return std::nullopt;
+    // The failure may be the echo of a rank that has not been heard from.
+    health_.Assess(progress_, /*overdue=*/false, now);
+    if (health_.OldestReport() > now - options_.silence()) return failure_;
+    return Breakdown{absl::StrCat(health_.summary(), "; ", failure_.cause)};
   }
   const absl::Duration deadline = Deadline();
   if (TimeWithoutProgress(now) < deadline) return std::nullopt;

@@ -223,9 +223,10 @@ void Controller::Settle(Turn& turn) {
 }
 
 // If the controller died between letting a finished job's workers go and writing that it has ended,
-// the next one would have to run the job again.
+// the next one would have to run the job again. While writes fail, no other job could use them.
 bool Controller::IsWithheld(const Entry& entry) const {
-  return entry.job->ended() && entry.job->ended_cleanly() && !ledger_.OutcomeOf(entry.ticket) &&
+  return entry.job->ended() && entry.job->ended_cleanly() &&
+         ledger_.OutcomeOf(entry.ticket) != absl::OkStatus() &&
          !roster_.CrewOf(entry.job->record().id()).empty();
 }
 

@@ -24,7 +24,7 @@ constexpr double kLoneStragglerFactor = 2.5;
 // Lest a rank at the threshold change its health at every step.
 constexpr double kRecoveredShare = 0.85;
 // A smaller difference is the operating system's noise.
-constexpr double kNoiseSeconds = 0.01;
+constexpr double kNoiseSeconds = 0.02;
 
 double LowerMedian(std::vector<double>& values) {
   const auto middle = values.begin() + (std::ssize(values) - 1) / 2;

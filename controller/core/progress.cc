@@ -8,6 +8,8 @@ namespace lockstep {
 namespace {
 
 constexpr int kTimedSteps = 8;
+// Enough that a few slow steps do not make a straggler.
+constexpr int kBusySteps = 24;
 
 }  // namespace
 
@@ -56,7 +58,7 @@ void Progress::AbsorbStep(int rank, const v1::StepMetrics& metrics) {
   MoveRank(rank, metrics.step());
   RankProgress& own = ranks_[rank];
   if (std::isfinite(metrics.busy_seconds())) {
-    own.timed_steps = std::min(own.timed_steps + 1, kTimedSteps);
+    own.timed_steps = std::min(own.timed_steps + 1, kBusySteps);
     own.busy_seconds += (metrics.busy_seconds() - own.busy_seconds) / own.timed_steps;
   }
   v1::StepMetrics& open = open_steps_[metrics.step()];
@@ -128,7 +130,7 @@ std::vector<int> Progress::Laggards() const {
 }
 
 double Progress::BusySecondsOf(int rank) const {
-  return ranks_[rank].timed_steps == kTimedSteps ? ranks_[rank].busy_seconds : 0;
+  return ranks_[rank].timed_steps >= kTimedSteps ? ranks_[rank].busy_seconds : 0;
 }
 
 double Progress::StepSeconds() const {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "common/base/status_macros.h"
+#include "google/protobuf/util/field_mask_util.h"
 
 namespace lockstep {
 namespace {
@@ -28,13 +29,15 @@ absl::Status UnknownTokenError() {
   return absl::InvalidArgumentError("page_token: unknown or expired");
 }
 
-v1::Job Summarize(const Job& job) {
-  v1::Job summary = job.record();
-  summary.clear_spec();
-  summary.clear_ranks();
-  summary.clear_checkpoints();
-  summary.clear_events();
-  return summary;
+// All but the large ones, which take too long even to copy and clear for a page of jobs.
+google::protobuf::FieldMask SummaryFields() {
+  google::protobuf::FieldMask mask;
+  for (int i = 0; i < v1::Job::descriptor()->field_count(); ++i) {
+    const google::protobuf::FieldDescriptor& field = *v1::Job::descriptor()->field(i);
+    const bool list = field.is_repeated() && field.message_type() != nullptr;
+    if (!list && field.number() != v1::Job::kSpecFieldNumber) mask.add_paths(field.name());
+  }
+  return mask;
 }
 
 }  // namespace
@@ -59,9 +62,11 @@ absl::StatusOr<v1::ListJobsResponse> PageOfJobs(const Controller& controller,
     job = std::find(jobs.rbegin(), jobs.rend(), controller.FindJob(request.page_token()));
     if (job == jobs.rend()) return UnknownTokenError();
   }
+  const google::protobuf::FieldMask fields = SummaryFields();
   v1::ListJobsResponse response;
   for (; job != jobs.rend() && response.jobs_size() < size; ++job) {
-    *response.add_jobs() = Summarize(**job);
+    google::protobuf::util::FieldMaskUtil::MergeMessageTo((*job)->record(), fields, {},
+                                                          response.add_jobs());
   }
   if (job != jobs.rend()) response.set_next_page_token((*job)->record().id());
   return response;

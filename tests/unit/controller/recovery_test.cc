@@ -115,7 +115,7 @@ TEST(Stragglers, AreComparedWithinTheirStageAndRecover) {
   EXPECT_DOUBLE_EQ(rig.job(id).ranks(1).busy_seconds(), 0.5);
   EXPECT_EQ(rig.controller->FindJob(id)->metrics().back().busy_seconds(), 1);
   rig.workers[2].busy_seconds = 0.2;
-  rig.Train(30);
+  rig.Train(60);
   rig.Wait(absl::Milliseconds(250));
   EXPECT_EQ(rig.job(id).detail(), "");
 }
@@ -361,6 +361,19 @@ TEST(ControllerRestart, WorkerThatDiedMeanwhileCostsOneRestart) {
               ElementsAre(HasSubstr("rank 1 (worker w2 on a) did not come back")));
   rig.Train(6);
   EXPECT_EQ(rig.job(id).state(), v1::Job::SUCCEEDED);
+}
+
+TEST(ControllerRestart, SurvivorsEchoNamesTheWorkerThatIsMissing) {
+  Rig rig;
+  rig.AddWorkers(2);
+  const std::string id = rig.Submit(MakeJob("dp: 2", 10));
+  rig.Train(1);
+  rig.RestartController();
+  rig.workers.erase(2);
+  rig.Fail(1, v1::Failure::REASON_COMMUNICATION, "reset");
+  rig.Wait(kFailureGrace);
+  EXPECT_THAT(rig.Events(id, Kind::KIND_RESTARTED),
+              ElementsAre(HasSubstr("rank 1 (worker w2 on a) is silent; rank 0")));
 }
 
 TEST(StateWrites, AttemptsAndEndsWaitForThemAndGrantsDoNot) {

@@ -64,6 +64,9 @@ TEST(StateStore, VersionOneStillLoads) {
   ASSERT_OK(runtime.OpenState(VersionOne()));
   ASSERT_OK_AND_ASSIGN(const v1::ListJobsResponse list, runtime.ListJobs({}));
   ASSERT_THAT(list.jobs(), SizeIs(2));
+  EXPECT_TRUE(list.jobs(1).has_restarts() && list.jobs(1).has_end_time());
+  EXPECT_FALSE(list.jobs(0).has_spec() || list.jobs(0).has_end_time() ||
+               list.jobs(0).ranks_size() > 0);
   ASSERT_OK_AND_ASSIGN(const v1::Job running, runtime.GetJob(list.jobs(0).id()));
   EXPECT_EQ(running.state(), v1::Job::RUNNING);
   EXPECT_THAT(running.detail(), HasSubstr("rejoining"));
