@@ -161,7 +161,6 @@ void Worker::Work() {
 
 void Worker::Begin() {
   const v1::AttemptSpec& spec = assignment_.spec();
-  world_.Require(spec.has_job(), Check::kOneOwner, name(), " is to begin an attempt a second time");
   const v1::ParallelismSpec& layout = spec.job().parallelism();
   run_ = Run{.spec = spec,
              .ranks = layout.dp() * layout.pp(),
@@ -171,6 +170,10 @@ void Worker::Begin() {
   report.set_job_id(spec.job_id());
   report.set_attempt(spec.attempt());
   report.mutable_heard();
+  if (std::exchange(last_meeting_, run_->meeting) == run_->meeting) {
+    return Fail(v1::Failure::REASON_COMMUNICATION, "the worker had left this attempt");
+  }
+  world_.Require(spec.has_job(), Check::kEnds, name(), " is to begin an attempt without its job");
   if (spec.rank() == 0 && world_.weather.taken_ports.contains(spec.rendezvous_port())) {
     world_.Count("taken port");
     Fail(v1::Failure::REASON_ADDRESS_IN_USE, "taken");
@@ -279,7 +282,7 @@ void Worker::Stop(bool cleanly) {
     return;
   }
   LeaveMeeting();
-  After(world_.time.Between(0.001, 0.1), [this] {
+  After(world_.time.Between(0.001, world_.time.Chance(0.2) ? 1.5 : 0.1), [this] {
     run_.reset();
     report_.clear_attempt();
     Report();

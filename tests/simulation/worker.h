@@ -110,6 +110,7 @@ class Worker {
   v1::WorkerReport report_;
   std::optional<Run> run_;
   int runs_ = 0;
+  const Meeting* last_meeting_ = nullptr;
 };
 
 }  // namespace lockstep::simulation
