@@ -42,6 +42,7 @@ class Expansion {
     if (errno == EACCES) return absl::ErrnoToStatus(errno, Join(path, part) + ": cannot be opened");
     if (part.find_first_of("*?[") == std::string::npos) return absl::OkStatus();
     if (part == "**") {
+      if (IsEntered(info)) return absl::OkStatus();
       RETURN_IF_ERROR(Match(path, parts.subspan(1), in_folder));
       return parts.size() == 1 ? absl::OkStatus() : Descend(path, info, parts, in_folder);
     }
@@ -60,12 +61,15 @@ class Expansion {
   }
 
  private:
+  // A link to a folder above would give its files again and again.
+  bool IsEntered(const struct stat& folder) const {
+    return std::ranges::find(entered_, std::pair(folder.st_dev, folder.st_ino)) != entered_.end();
+  }
+
   absl::Status Descend(const std::string& folder, const struct stat& info,
                        std::span<const std::string> parts, bool in_folder) {
-    // A link to a folder above would give its files again and again.
-    const std::pair identity = {info.st_dev, info.st_ino};
-    if (std::ranges::find(entered_, identity) != entered_.end()) return absl::OkStatus();
-    entered_.push_back(identity);
+    if (IsEntered(info)) return absl::OkStatus();
+    entered_.emplace_back(info.st_dev, info.st_ino);
     ASSIGN_OR_RETURN(const std::vector<std::string> names, List(folder));
     for (const std::string& name : names) {
       if (!name.starts_with('.')) RETURN_IF_ERROR(Match(Join(folder, name), parts, in_folder));

@@ -7,8 +7,11 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "utf8_validity.h"
 #include "yaml-cpp/eventhandler.h"
 #include "yaml-cpp/exceptions.h"
@@ -133,24 +136,50 @@ std::string JoinSurrogates(std::string_view text) {
   return joined;
 }
 
+bool IsJson(std::string_view text) {
+  return absl::StripLeadingAsciiWhitespace(text).starts_with('{');
+}
+
+// What editors and web pages leave in a file, and the parser reports only by its consequences.
+std::string LikelyCause(std::string_view text, int last_line) {
+  int number = 0;
+  for (const std::string_view line : absl::StrSplit(text, '\n')) {
+    if (++number > last_line) break;
+    const std::string_view words = absl::StripLeadingAsciiWhitespace(line);
+    const auto cause = [&](std::string_view what) {
+      return absl::StrFormat("; line %d %s", number, what);
+    };
+    if (words.starts_with("```")) return cause("is a Markdown fence");
+    if (words.starts_with("//")) return cause("starts with //, but a comment starts with #");
+    if (words.starts_with('#') || number < last_line - 1) continue;
+    if (absl::StrContains(line.substr(0, line.size() - words.size()), '\t') && !IsJson(text)) {
+      return cause("is indented with a tab, where YAML needs spaces");
+    }
+    if (absl::StrContains(line, "\xc2\xa0")) return cause("has a no-break space");
+  }
+  return "";
+}
+
 }  // namespace
 
 absl::StatusOr<DocumentNode> ParseDocument(std::string_view text) {
   if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
   // yaml-cpp overlooks a quote that is never closed if the text ends with a line break. UTF-16,
   // which it also reads, has zero bytes and must keep its length.
-  if (text.find('\0') == std::string_view::npos) text = absl::StripTrailingAsciiWhitespace(text);
-  const bool json = absl::StripLeadingAsciiWhitespace(text).starts_with('{');
-  std::istringstream stream(json ? JoinSurrogates(text) : std::string(text));
+  const std::string plain = absl::StrContains(text, '\0')
+                                ? std::string(text)
+                                : absl::StrReplaceAll(absl::StripTrailingAsciiWhitespace(text),
+                                                      {{"\r\n", "\n"}, {"\r", "\n"}});
+  std::istringstream stream(IsJson(plain) ? JoinSurrogates(plain) : plain);
   TreeBuilder builder;
   try {
     YAML::Parser parser(stream);
     // A second call finds either nothing or an error.
     if (parser.HandleNextDocument(builder)) parser.HandleNextDocument(builder);
   } catch (const YAML::Exception& error) {
-    return absl::InvalidArgumentError(absl::StrFormat("line %d, column %d: %s", error.mark.line + 1,
-                                                      error.mark.column + 1,
-                                                      absl::CHexEscape(error.msg.substr(0, 200))));
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "line %d, column %d: %s%s", error.mark.line + 1, error.mark.column + 1,
+        absl::CHexEscape(error.msg.substr(0, 200)), LikelyCause(plain, error.mark.line + 1)));
   }
   return builder.TakeRoot();
 }

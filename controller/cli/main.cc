@@ -4,6 +4,7 @@
 #include <string>
 
 #include "common/base/command_line.h"
+#include "common/corpus/cache_settings.h"
 #include "common/plan/schedule.h"
 #include "common/topology/mesh.h"
 #include "controller/cli/cluster_commands.h"
@@ -12,6 +13,7 @@
 #include "controller/cli/plan_command.h"
 #include "controller/cli/run_command.h"
 #include "controller/cli/schedule_command.h"
+#include "controller/cli/tokenize_command.h"
 #include "controller/cli/worker_commands.h"
 
 namespace lockstep {
@@ -164,7 +166,9 @@ Examples:
   AddExport(line);
   AddSchedule(line, schedule);
   AddPlan(line, plan);
+  AddTokenize(line);
   ListWorkerCommands(line);
+  ExportLockstepProgram();
   if (argc > 1 && IsWorkerCommand(argv[1])) return HandOverToWorker(argv);
   return line.Run(argc, argv);
 }

@@ -148,8 +148,9 @@ TEST(Layouts, EveryScheduleCombinesWithEverything) {
 
 // One step's plan, run without an optimizer: each microbatch's loss, and every gradient.
 void ExpectGradientsMatch(const v1::JobSpec& job, const reference::Weights& weights) {
-  const std::unique_ptr<Dataset> data = OrThrow(Dataset::Open(job, Split::kTrain));
-  const Batch batch = ReadBatch(job, *data, {0, job.training().global_batch_size()}, 0, at::kCPU);
+  const Batch batch = BatchReader(job, OrThrow(Dataset::Open(job, Split::kTrain)),
+                                  job.training().global_batch_size(), 0, at::kCPU)
+                          .Read(0);
   const int slices = job.parallelism().sequence_slices_size();
   const double tokens = job.data().sequence_length();
   for (const auto& [name, weight] : weights) weight.mutable_grad().reset();

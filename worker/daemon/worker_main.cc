@@ -171,8 +171,10 @@ absl::Status Work(const Flags& flags, const LauncherHints& hints, const EngineFa
   BlockStopSignals();
   IgnoreWriteSignals();
   ASSIGN_OR_RETURN(const std::string address, AdvertisedAddress(flags, controller));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine,
-                   OpenEngine(make_engine, {flags.device, address, ReadHubSettings()}, hints));
+  ASSIGN_OR_RETURN(
+      const std::unique_ptr<Engine> engine,
+      OpenEngine(make_engine, {flags.device, address, ReadHubSettings(), ReadTokenCacheSettings()},
+                 hints));
   Agent agent(*engine, DescribeSelf(flags, address, *engine), options);
 
   const std::jthread watchdog([&](const std::stop_token& stop) {

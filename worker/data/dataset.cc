@@ -1,6 +1,7 @@
 #include "worker/data/dataset.h"
 
 #include <algorithm>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -9,7 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/hash.h"
 #include "common/base/status_macros.h"
-#include "common/job/job.h"
+#include "worker/data/masking.h"
 #include "worker/data/sample_order.h"
 #include "worker/data/token_source.h"
 
@@ -18,38 +19,24 @@ namespace {
 
 // A source cut into samples, each of which shares its last token with the next.
 struct Source {
-  std::string label;  // The field and the file.
+  std::string field;
   std::unique_ptr<TokenSource> tokens;
   int64_t samples = 0;
 };
 
-absl::Status Labelled(const std::string& label, const absl::Status& status) {
-  return {status.code(), absl::StrCat(label, ": ", status.message())};
-}
-
-absl::StatusOr<Source> OpenSource(const std::string& field, const std::string& path,
-                                  int sequence_length) {
-  std::string label = absl::StrCat(field, ": ", path);
-  absl::StatusOr<std::unique_ptr<TokenSource>> tokens = OpenByteSource(path);
-  if (!tokens.ok()) return Labelled(label, tokens.status());
-  const int64_t size = (*tokens)->size();
-  if (size <= sequence_length) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "%s: is too short: it has %d tokens, and one sample of data.sequence_length %d takes %d",
-        label, size, sequence_length, sequence_length + 1));
-  }
-  return Source{.label = std::move(label),
-                .tokens = *std::move(tokens),
-                .samples = (size - 1) / sequence_length};
+// How many of a sample's tokens come from the source.
+int64_t WindowOf(const v1::DataSpec& spec, const std::optional<Masking>& masking) {
+  if (!masking) return spec.sequence_length();
+  return spec.sequence_length() - std::ssize(masking->prefix()) - std::ssize(masking->suffix());
 }
 
 class PackedDataset final : public Dataset {
  public:
-  PackedDataset(const v1::JobSpec& job, Split split, std::vector<Source> sources)
+  PackedDataset(const v1::JobSpec& job, Split split, std::vector<Source> sources,
+                std::optional<Masking> masking)
       : spec_(job.data()),
         split_(split),
-        masked_(job.model().has_bert()),
-        vocabulary_(VocabularySize(job.model())),
+        masking_(std::move(masking)),
         shuffle_key_(Hash(job.seed(), "data.shuffle")),
         mask_key_(Hash(job.seed(), split == Split::kTrain ? "data.mask" : "data.validation_mask")),
         sources_(std::move(sources)),
@@ -64,8 +51,15 @@ class PackedDataset final : public Dataset {
 
   absl::Status Read(int64_t index, std::span<int64_t> tokens,
                     std::span<int64_t> targets) const override {
+    return ReadWithDocuments(index, tokens, targets, {});
+  }
+
+  absl::Status ReadWithDocuments(int64_t index, std::span<int64_t> tokens,
+                                 std::span<int64_t> targets,
+                                 std::span<int64_t> starts) const override {
     const int64_t length = spec_.sequence_length();
-    if (std::ssize(tokens) != length || std::ssize(targets) != length) {
+    if (std::ssize(tokens) != length || std::ssize(targets) != length ||
+        (!starts.empty() && std::ssize(starts) != length)) {
       return absl::InvalidArgumentError(
           absl::StrFormat("a sample has %d tokens and targets, not %d and %d", length,
                           tokens.size(), targets.size()));
@@ -73,11 +67,24 @@ class PackedDataset final : public Dataset {
     if (index < 0 || (split_ == Split::kValidation && index >= size_)) {
       return absl::OutOfRangeError(absl::StrCat("there is no sample ", index));
     }
-    const auto [source, sample] =
-        split_ == Split::kTrain ? LocateTraining(index) : LocateValidation(index);
-    RETURN_IF_ERROR(ReadTokens(*source, sample * length, tokens));
-    if (!masked_) return ReadTokens(*source, sample * length + 1, targets);
-    Mask(index, tokens, targets);
+    ASSIGN_OR_RETURN(
+        const std::vector<Token> run,
+        ReadRun(split_ == Split::kTrain ? LocateTraining(index) : LocateValidation(index)));
+    for (int64_t i = 0; i < length; ++i) tokens[i] = run[i].id;
+    for (int64_t i = 0, start = 0; i < std::ssize(starts); ++i) {
+      if (run[i].starts_document) start = i;
+      starts[i] = start;
+    }
+    if (masking_) {
+      masking_->Apply(Hash(mask_key_, index), tokens, targets);
+      return absl::OkStatus();
+    }
+    // Where documents are kept apart, one's last token has nothing to say about the next.
+    const bool separate = SeparatesDocuments(spec_);
+    for (int64_t i = 0; i < length; ++i) {
+      const Token& next = run[i + 1];
+      targets[i] = next.in_prompt || (separate && next.starts_document) ? kMaskedTarget : next.id;
+    }
     return absl::OkStatus();
   }
 
@@ -109,38 +116,26 @@ class PackedDataset final : public Dataset {
     return {.source = &*source, .sample = index};
   }
 
-  absl::Status ReadTokens(const Source& source, int64_t position, std::span<int64_t> tokens) const {
-    if (const absl::Status read = source.tokens->Read(position, tokens); !read.ok()) {
-      return Labelled(source.label, read);
+  // The sample's tokens, and one more if each predicts the next.
+  absl::StatusOr<std::vector<Token>> ReadRun(Location location) const {
+    const int64_t window = WindowOf(spec_, masking_);
+    std::vector<Token> run(spec_.sequence_length() + (masking_ ? 0 : 1));
+    std::span<Token> own = run;
+    if (masking_) {
+      const auto token = [](TokenId id) { return Token{id}; };
+      own = own.subspan(masking_->prefix().size(), window);
+      std::ranges::transform(masking_->prefix(), run.data(), token);
+      std::ranges::transform(masking_->suffix(), own.data() + window, token);
     }
-    const auto bad = std::ranges::find_if(tokens, [&](int64_t id) { return id >= vocabulary_; });
-    if (bad == tokens.end()) return absl::OkStatus();
-    return absl::InvalidArgumentError(
-        absl::StrFormat("%s: token id %d at position %d is beyond the model's vocab_size of %d",
-                        source.label, *bad, position + (bad - tokens.begin()), vocabulary_));
-  }
-
-  // BERT's rule: of the tokens to predict, 80% are hidden, 10% replaced and 10% left as they are.
-  void Mask(int64_t index, std::span<int64_t> tokens, std::span<int64_t> targets) const {
-    const uint64_t sample_key = Hash(mask_key_, index);
-    for (size_t position = 0; position < tokens.size(); ++position) {
-      const uint64_t key = Hash(sample_key, position);
-      const bool chosen = ToUnitInterval(Hash(key, 0)) < spec_.mask_probability();
-      targets[position] = chosen ? tokens[position] : kMaskedTarget;
-      if (!chosen) continue;
-      const double fate = ToUnitInterval(Hash(key, 1));
-      if (fate < 0.8) {
-        tokens[position] = spec_.mask_token_id();
-      } else if (fate < 0.9) {
-        tokens[position] = static_cast<int64_t>(Hash(key, 2) % vocabulary_);
-      }
-    }
+    const Source& source = *location.source;
+    RETURN_IF_ERROR(InField(source.field, source.tokens->Read(location.sample * window, own)));
+    own.front().starts_document = false;  // The prefix belongs to it.
+    return run;
   }
 
   v1::DataSpec spec_;
   Split split_;
-  bool masked_;
-  int vocabulary_;
+  std::optional<Masking> masking_;
   uint64_t shuffle_key_;
   uint64_t mask_key_;
   std::vector<Source> sources_;
@@ -150,16 +145,41 @@ class PackedDataset final : public Dataset {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Dataset>> Dataset::Open(const v1::JobSpec& job, Split split) {
+absl::Status Dataset::ReadWithDocuments(int64_t index, std::span<int64_t> tokens,
+                                        std::span<int64_t> targets,
+                                        std::span<int64_t> starts) const {
+  std::ranges::fill(starts, 0);
+  return Read(index, tokens, targets);
+}
+
+absl::StatusOr<std::unique_ptr<Dataset>> Dataset::Open(const v1::JobSpec& job, Split split,
+                                                       const TokenCacheSettings& cache,
+                                                       const std::stop_token& stop) {
   const bool train = split == Split::kTrain;
-  std::vector<Source> sources;
-  for (const v1::DataSource& spec : train ? job.data().train() : job.data().validation()) {
-    const std::string field =
-        absl::StrFormat("data.%s[%d].path", train ? "train" : "validation", sources.size());
-    ASSIGN_OR_RETURN(Source source, OpenSource(field, spec.path(), job.data().sequence_length()));
-    sources.push_back(std::move(source));
+  const auto& specs = train ? job.data().train() : job.data().validation();
+  SourceOpener opener(job, cache, stop);
+  std::optional<Masking> masking;
+  if (job.model().has_bert() && !specs.empty()) {
+    ASSIGN_OR_RETURN(const Tokenizer tokenizer, opener.tokenizer());
+    ASSIGN_OR_RETURN(masking, Masking::Create(job, tokenizer));
   }
-  return std::make_unique<PackedDataset>(job, split, std::move(sources));
+  const int64_t window = WindowOf(job.data(), masking);
+
+  std::vector<Source> sources;
+  for (const v1::DataSource& spec : specs) {
+    std::string field =
+        absl::StrFormat("data.%s[%d].path", train ? "train" : "validation", sources.size());
+    ASSIGN_OR_RETURN(std::unique_ptr<TokenSource> tokens, opener.Open(field, spec));
+    const int64_t size = tokens->size();
+    if (size <= window) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "%s: %s: is too short: it has %d tokens, and one sample of data.sequence_length %d "
+          "takes %d",
+          field, spec.path(), size, job.data().sequence_length(), window + 1));
+    }
+    sources.push_back({std::move(field), std::move(tokens), (size - 1) / window});
+  }
+  return std::make_unique<PackedDataset>(job, split, std::move(sources), std::move(masking));
 }
 
 }  // namespace lockstep

@@ -5,9 +5,11 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <stop_token>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "common/corpus/cache_settings.h"
 #include "lockstep/v1/job.pb.h"
 
 namespace lockstep {
@@ -17,10 +19,17 @@ inline constexpr int64_t kMaskedTarget = -100;
 
 enum class Split { kTrain, kValidation };
 
+inline bool SeparatesDocuments(const v1::DataSpec& data) {
+  return data.has_attend_across_documents() && !data.attend_across_documents();
+}
+
 class Dataset {
  public:
-  // `job` is resolved. A job without validation sources has an empty validation set.
-  static absl::StatusOr<std::unique_ptr<Dataset>> Open(const v1::JobSpec& job, Split split);
+  // `job` is resolved. A job without validation sources has an empty validation set. Text that
+  // is not yet in the cache is tokenized first, which `stop` interrupts.
+  static absl::StatusOr<std::unique_ptr<Dataset>> Open(const v1::JobSpec& job, Split split,
+                                                       const TokenCacheSettings& cache = {},
+                                                       const std::stop_token& stop = {});
 
   virtual ~Dataset() = default;
 
@@ -32,6 +41,12 @@ class Dataset {
   // which counts from 0. Safe to call from several threads.
   virtual absl::Status Read(int64_t index, std::span<int64_t> tokens,
                             std::span<int64_t> targets) const = 0;
+
+  // Also fills `starts`, unless it is empty, with where in the sample each token's document starts.
+  // Unless this is overridden, a sample is one document.
+  virtual absl::Status ReadWithDocuments(int64_t index, std::span<int64_t> tokens,
+                                         std::span<int64_t> targets,
+                                         std::span<int64_t> starts) const;
 };
 
 }  // namespace lockstep

@@ -2,39 +2,71 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 
+#include "common/base/status_macros.h"
 #include "worker/device/marker.h"
 #include "worker/trainer/errors.h"
 
 namespace lockstep {
 
-Batch ReadBatch(const v1::JobSpec& job, const Dataset& dataset, Range samples, int replica,
-                c10::Device device) {
-  const int64_t length = job.data().sequence_length();
-  const int64_t count = job.training().global_batch_size() / job.parallelism().dp();
-  const at::Tensor host = HostBuffer({2, count, length}, at::kLong, device);
-  const std::span<int64_t> ids(host.data_ptr<int64_t>(), host.numel());
-  for (int64_t i = 0; i < count; ++i) {
-    const std::span tokens = ids.subspan(i * length, length);
-    const std::span targets = ids.subspan((count + i) * length, length);
-    if (const int64_t index = samples.begin + replica * count + i; index < samples.end) {
-      OrThrow(dataset.Read(index, tokens, targets));
+BatchReader::BatchReader(const v1::JobSpec& job, std::shared_ptr<const Dataset> dataset,
+                         int64_t end, int replica, c10::Device device)
+    : job_(job),
+      dataset_(std::move(dataset)),
+      end_(end),
+      replica_(replica),
+      device_(device),
+      samples_(job.training().global_batch_size() / job.parallelism().dp()),
+      separate_documents_(SeparatesDocuments(job.data())) {}
+
+void BatchReader::Begin(int64_t first) {
+  if (filled_.valid()) filled_.wait();
+  first_ = first;
+  // On this thread, since a new one would pin it through the first GPU. A new buffer each time, as
+  // the device may still be copying from the last.
+  host_ = HostBuffer({separate_documents_ ? 3 : 2, samples_, job_.data().sequence_length()},
+                     at::kLong, device_);
+  filled_ =
+      std::async(std::launch::async, &BatchReader::Fill, this, first, host_.data_ptr<int64_t>());
+}
+
+absl::Status BatchReader::Fill(int64_t first, int64_t* rows) const {
+  const int64_t length = job_.data().sequence_length();
+  for (int64_t i = 0; i < samples_; ++i) {
+    const auto row = [&](int kind) {
+      return std::span(rows + (kind * samples_ + i) * length, length);
+    };
+    const std::span starts = separate_documents_ ? row(2) : std::span<int64_t>();
+    if (const int64_t index = first + replica_ * samples_ + i; index < end_) {
+      RETURN_IF_ERROR(dataset_->ReadWithDocuments(index, row(0), row(1), starts));
     } else {
-      std::ranges::fill(tokens, 0);
-      std::ranges::fill(targets, kMaskedTarget);
+      std::ranges::fill(row(0), 0);
+      std::ranges::fill(row(1), kMaskedTarget);
+      std::ranges::fill(starts, 0);
     }
   }
+  return absl::OkStatus();
+}
 
-  const at::Tensor both = host.to(device, at::kLong, /*non_blocking=*/true);
-  Batch batch = {.targets = both[1].ne(kMaskedTarget).sum(at::kDouble)};
-  const auto& given = job.parallelism().sequence_slices();
-  const Shape lengths = given.empty() ? Shape{length} : Shape(given.begin(), given.end());
-  for (const at::Tensor& microbatch : both.split(job.training().micro_batch_size(), 1)) {
+Batch BatchReader::Read(int64_t first) {
+  if (!filled_.valid() || first_ != first) Begin(first);
+  OrThrow(filled_.get());
+  const at::Tensor all = std::exchange(host_, {}).to(device_, at::kLong, /*non_blocking=*/true);
+  if (const int64_t next = first + job_.training().global_batch_size(); next < end_) Begin(next);
+
+  Batch batch = {.targets = all[1].ne(kMaskedTarget).sum(at::kDouble)};
+  const auto& given = job_.parallelism().sequence_slices();
+  const Shape lengths = given.empty() ? Shape{all.size(2)} : Shape(given.begin(), given.end());
+  for (const at::Tensor& microbatch : all.split(job_.training().micro_batch_size(), 1)) {
     int64_t offset = 0;
     for (const int64_t size : lengths) {
+      const auto part = [&](int kind) {
+        return microbatch[kind].narrow(1, offset, size).contiguous();
+      };
       batch.slices.push_back({.geometry = {microbatch.size(1), size, offset},
-                              .inputs = {microbatch[0].narrow(1, offset, size).contiguous(),
-                                         microbatch[1].narrow(1, offset, size).contiguous()}});
+                              .inputs = {part(0), part(1)},
+                              .document_starts = separate_documents_ ? part(2) : at::Tensor()});
       offset += size;
     }
   }

@@ -1,7 +1,9 @@
-// A data-parallel replica's part of a global batch, on its way to the device.
+// A data-parallel replica's part of each global batch, on its way to the device.
 #pragma once
 
 #include <cstdint>
+#include <future>
+#include <memory>
 #include <vector>
 
 #include "lockstep/v1/job.pb.h"
@@ -16,9 +18,37 @@ struct Batch {
   at::Tensor targets;
 };
 
-// The global batch starts at `samples.begin`. Where it would pass `samples.end`, it is filled up
-// with samples whose targets are all masked.
-Batch ReadBatch(const v1::JobSpec& job, const Dataset& dataset, Range samples, int replica,
-                c10::Device device);
+// While one batch is in use, another thread reads the next into memory that the device can copy
+// from without the host.
+class BatchReader {
+ public:
+  // `job` must outlive it. A batch that would pass sample `end` is filled up with samples whose
+  // targets are all masked.
+  BatchReader(const v1::JobSpec& job, std::shared_ptr<const Dataset> dataset, int64_t end,
+              int replica, c10::Device device);
+  BatchReader(const BatchReader&) = delete;
+  BatchReader& operator=(const BatchReader&) = delete;
+
+  // The global batch starts at sample `first`. A bad sample throws only when its batch is asked
+  // for.
+  Batch Read(int64_t first);
+
+ private:
+  void Begin(int64_t first);
+  absl::Status Fill(int64_t first, int64_t* rows) const;
+
+  const v1::JobSpec& job_;
+  const std::shared_ptr<const Dataset> dataset_;
+  const int64_t end_;
+  const int replica_;
+  const c10::Device device_;
+  const int64_t samples_;  // Of this replica, in a batch.
+  const bool separate_documents_;
+
+  // The batch that is being read. The future comes last, as its destructor waits for the thread.
+  int64_t first_ = 0;
+  at::Tensor host_;  // [tokens, targets and perhaps document starts, samples, length]
+  std::future<absl::Status> filled_;
+};
 
 }  // namespace lockstep

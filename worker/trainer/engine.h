@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/corpus/cache_settings.h"
 #include "common/hub/hub.h"
 #include "lockstep/v1/attempt.pb.h"
 #include "lockstep/v1/checkpoint.pb.h"
@@ -79,6 +80,7 @@ struct EngineOptions {
   std::string device;   // `auto`, `cpu` or `cuda:N`.
   std::string address;  // Where peers reach this worker.
   HubSettings hub;
+  TokenCacheSettings token_cache;
 };
 
 class CommandLine;

@@ -101,7 +101,9 @@ class TorchAttempt final : public Attempt {
                                    .weights = spec_.checkpoint().empty(),
                                    .cancelled = [&] { return !fabric.Healthy(); }};
     Trainer trainer(OrThrow(WithLocalFiles(spec_.job(), files)), fabric, registry_,
-                    {spec_.checkpoint(), spec_.weights_only()});
+                    {.checkpoint = spec_.checkpoint(),
+                     .weights_only = spec_.weights_only(),
+                     .token_cache = options_.token_cache});
     CheckpointSaver saver({directory, spec_.job_id(), spec_.attempt(), spec_.rank()});
     link.ReportReady();
 

@@ -1,5 +1,6 @@
 #include "worker/trainer/trainer.h"
 
+#include <limits>
 #include <utility>
 
 #include "ATen/ops/stack.h"
@@ -66,8 +67,11 @@ Trainer::Trainer(v1::JobSpec job, Fabric& fabric, const BlockRegistry& registry,
     : job_(std::move(job)),
       fabric_(fabric),
       coordinate_(fabric.mesh().CoordinateOf(fabric.rank())),
-      training_data_(start.data ? start.data : OrThrow(Dataset::Open(job_, Split::kTrain))),
-      validation_data_(OrThrow(Dataset::Open(job_, Split::kValidation))),
+      data_(OpenJobData(job_, start.token_cache, fabric, start.data)),
+      training_batches_(job_, data_.training, std::numeric_limits<int64_t>::max(), coordinate_.dp,
+                        fabric.device()),
+      validation_batches_(job_, data_.validation, data_.validation->size(), coordinate_.dp,
+                          fabric.device()),
       trace_(job_, fabric),
       graph_(OrThrow(JobModel(job_, registry))),
       training_plan_(OrThrow(
@@ -116,9 +120,7 @@ at::Tensor Trainer::SumOnce(const Tensors& terms) const {
 StepOutcome::Figures Trainer::Train() {
   const int batch_size = job_.training().global_batch_size();
   fabric_.Begin("reading data");
-  const Batch batch =
-      ReadBatch(job_, *training_data_, {state_.samples, state_.samples + batch_size},
-                coordinate_.dp, fabric_.device());
+  const Batch batch = training_batches_.Read(state_.samples);
   const bool tracing = trace_.BeginStep(state_.step + 1);
   const at::Tensor loss_scale = state_.guard.loss_scale().clone();
 
@@ -172,10 +174,9 @@ StepOutcome::Figures Trainer::Train() {
 at::Tensor Trainer::Evaluate() {
   fabric_.Begin("evaluation");
   const at::Tensor sums = at::stack({SumOnce({}), SumOnce({})});
-  const int64_t size = validation_data_->size();
+  const int64_t size = data_.validation->size();
   for (int64_t first = 0; first < size; first += job_.training().global_batch_size()) {
-    const Batch batch =
-        ReadBatch(job_, *validation_data_, {first, size}, coordinate_.dp, fabric_.device());
+    const Batch batch = validation_batches_.Read(first);
     const RunResult result = RunPlan(evaluation_plan_, model_, fabric_.Group(Axis::kPipeline),
                                      batch.slices, BaseRunOptions());
     if (result.rank != coordinate_.pp) continue;
@@ -193,7 +194,7 @@ std::vector<StateEntry> Trainer::EntriesToSave() {
 StepOutcome Trainer::Step(const Marker& started, bool evaluate) {
   StepOutcome::Figures figures = Train();
   const Marker updated(fabric_.device());
-  if (evaluate && validation_data_->size() > 0) figures.validation_loss = Evaluate();
+  if (evaluate && data_.validation->size() > 0) figures.validation_loss = Evaluate();
   fabric_.Begin("finishing the step");
   return {job_, state_.step, figures, started, updated};
 }

@@ -11,6 +11,7 @@
 #include "worker/models/registry.h"
 #include "worker/optim/gradient_reducer.h"
 #include "worker/trainer/batches.h"
+#include "worker/trainer/job_data.h"
 #include "worker/trainer/step_outcome.h"
 #include "worker/trainer/trace.h"
 #include "worker/trainer/training_state.h"
@@ -25,6 +26,7 @@ class Trainer {
     bool weights_only = false;
     // Optional: samples to train on in place of `data.train`.
     std::shared_ptr<const Dataset> data;
+    TokenCacheSettings token_cache;
   };
 
   // `job` is resolved and names no files on the hub, and `fabric` is joined.
@@ -51,8 +53,9 @@ class Trainer {
   v1::JobSpec job_;
   Fabric& fabric_;
   Coordinate coordinate_;
-  std::shared_ptr<const Dataset> training_data_;
-  std::unique_ptr<Dataset> validation_data_;
+  JobData data_;
+  BatchReader training_batches_;
+  BatchReader validation_batches_;
   Trace trace_;
   ModelGraph graph_;
   Plan training_plan_;

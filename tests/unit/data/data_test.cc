@@ -1,7 +1,6 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <limits>
@@ -11,9 +10,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/job/reader.h"
+#include "tests/support/folder.h"
 #include "tests/support/status_matchers.h"
+#include "tests/unit/data/files.h"
 #include "worker/data/dataset.h"
-#include "worker/data/mapped_file.h"
 #include "worker/data/sample_order.h"
 
 namespace lockstep {
@@ -25,7 +25,8 @@ using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::UnorderedElementsAreArray;
-using Ids = std::vector<int64_t>;
+
+constexpr int64_t kNone = kMaskedTarget;
 
 Ids Range(int64_t first, int64_t count) {
   Ids values(count);
@@ -73,12 +74,11 @@ TEST(MixtureTest, TakesEachStreamInOrderAndInProportion) {
 struct Sample {
   Ids tokens;
   Ids targets;
+  Ids starts;
 };
 
 class DatasetTest : public testing::Test {
  protected:
-  DatasetTest() { fs::create_directories(folder_); }
-
   // A file of `count` bytes that count up from `first`, so that a token tells where it is from.
   fs::path Write(const std::string& name, int first, int count) const {
     std::ofstream file(folder_ / name, std::ios::binary);
@@ -91,13 +91,14 @@ class DatasetTest : public testing::Test {
     const std::string text = absl::StrCat("{training: {steps: 1}, data: {", data, "}, ", rest, "}");
     ASSIGN_OR_RETURN(const v1::JobSpec job, ReadJob(text, folder_));
     length_ = job.data().sequence_length();
-    ASSIGN_OR_RETURN(dataset_, Dataset::Open(job, split));
+    ASSIGN_OR_RETURN(dataset_, Dataset::Open(job, split, cache_));
     return absl::OkStatus();
   }
 
   absl::StatusOr<Sample> Read(int64_t index) const {
-    Sample sample = {.tokens = Ids(length_), .targets = Ids(length_)};
-    RETURN_IF_ERROR(dataset_->Read(index, sample.tokens, sample.targets));
+    Sample sample = {Ids(length_), Ids(length_), Ids(length_)};
+    RETURN_IF_ERROR(
+        dataset_->ReadWithDocuments(index, sample.tokens, sample.targets, sample.starts));
     return sample;
   }
 
@@ -107,8 +108,9 @@ class DatasetTest : public testing::Test {
     return tokens;
   }
 
-  const fs::path folder_ =
-      fs::path(testing::TempDir()) / testing::UnitTest::GetInstance()->current_test_info()->name();
+  const fs::path folder_ = NewFolder();
+  const TokenCacheSettings cache_ = {.folder = NewFolder(), .program = kProgram};
+  const std::string word_piece_ = "tokenizer: " + fs::absolute(kWordPiece).string();
   std::unique_ptr<Dataset> dataset_;
   int length_ = 0;
 };
@@ -219,20 +221,14 @@ TEST_F(DatasetTest, ATokenBeyondTheVocabularyGivesFileAndPosition) {
   EXPECT_THAT(Read(1), FailsWith(HasSubstr(path.string() + ": token id 100 at position 8")));
 }
 
-TEST_F(DatasetTest, AFileTruncatedWhileMappedIsAnError) {
+TEST_F(DatasetTest, AFileTruncatedWhileInUseIsAnError) {
   const fs::path path = Write("a", 0, 1 << 18);
   ASSERT_OK(Open("train: [{path: a}], sequence_length: 64, shuffle: false"));
   ASSERT_OK(Read(4000));
   fs::resize_file(path, 100);
-  // The first reads zeros from the last page. The others fault, one after the other.
-  for (const int index : {2, 4000, 3000}) {
-    EXPECT_THAT(Read(index), FailsWith(HasSubstr(path.string() + ": was truncated")));
+  for (const int index : {1, 4000}) {
+    EXPECT_THAT(Read(index), FailsWith(HasSubstr(path.string() + " is damaged: it ends before")));
   }
-}
-
-TEST_F(DatasetTest, OtherBusErrorsStillEndTheProcess) {
-  ASSERT_OK(MappedFile::Open(Write("a", 0, 10)));
-  EXPECT_EXIT(raise(SIGBUS), testing::KilledBySignal(SIGBUS), "");
 }
 
 TEST_F(DatasetTest, ReadsPastFourGibibytes) {
@@ -245,6 +241,99 @@ TEST_F(DatasetTest, ReadsPastFourGibibytes) {
   fs::remove(path);
   ASSERT_OK(sample);
   EXPECT_THAT(sample->targets, ElementsAre('b', 'c'));
+}
+
+// Checkpoints hold only a count of samples, so resuming one depends on these.
+TEST_F(DatasetTest, BytesGivesTheSamplesOfTheFirstRelease) {
+  Write("a.json", 0, 100);
+  Write("b.bin", 200, 40);
+  const std::string data = "train: [{path: a.json, weight: 3}, {path: b.bin}], sequence_length: 8";
+  ASSERT_OK(Open(data, Split::kTrain, "seed: 5, model: {gpt2: {}}"));
+  EXPECT_THAT(FirstTokens(10, 12), ElementsAre(224, 72, 32, 88, 216, 56, 72, 24, 216, 32, 8, 40));
+  ASSERT_OK(Open(data + ", mask_probability: 0.6", Split::kTrain,
+                 "seed: 5, model: {bert: {vocab_size: 300}}"));
+  EXPECT_THAT(Read(3)->tokens, ElementsAre(24, 25, 26, 27, 28, 299, 30, 299));
+  EXPECT_THAT(Read(3)->targets, ElementsAre(kNone, kNone, kNone, kNone, kNone, 29, kNone, 31));
+  EXPECT_TRUE(fs::is_empty(cache_.folder));
+}
+
+TEST_F(DatasetTest, DocumentsArePackedWithAnEndTokenAndMayBeKeptApart) {
+  Put(folder_ / "d/1.jsonl", "{\"body\": \"ab\"}\n{\"body\": \"\"}\n{\"body\": \"cde\"}\n");
+  Put(folder_ / "d/2.jsonl", R"({"body": "fghi"})");
+  const std::string data =
+      "train: [{path: d, text_field: body}], sequence_length: 5, shuffle: false, end_token: '|'";
+  ASSERT_OK(Open(data));
+  EXPECT_THAT(Read(0)->tokens, ElementsAre('a', 'b', '|', 'c', 'd'));
+  EXPECT_THAT(Read(0)->targets, ElementsAre('b', '|', 'c', 'd', 'e'));
+  ASSERT_OK(Open(data + ", attend_across_documents: false"));
+  EXPECT_THAT(Read(0)->targets, ElementsAre('b', '|', kNone, 'd', 'e'));
+  EXPECT_THAT(Read(0)->starts, ElementsAre(0, 0, 0, 3, 3));
+  EXPECT_THAT(Read(1)->tokens, ElementsAre('e', '|', 'f', 'g', 'h'));
+  EXPECT_THAT(Read(1)->starts, ElementsAre(0, 0, 2, 2, 2));
+}
+
+TEST_F(DatasetTest, OnlyACompletionAndItsEndTokenCountTowardsTheLoss) {
+  Put(folder_ / "a.jsonl", "{\"q\": \"12\", \"a\": \"3\"}\n{\"a\": \"56\", \"q\": \"4\"}");
+  ASSERT_OK(
+      Open("train: [{path: a.jsonl, prompt_field: q, completion_field: a}], "
+           "sequence_length: 9, tokenizer: " +
+               fs::absolute(kBpe).string(),
+           Split::kTrain, "model: {gpt2: {}}"));
+  // The digit n has the id 15 + n.
+  EXPECT_THAT(Read(0)->tokens, ElementsAre(kBpeStart, 16, 17, 18, kBpeEnd, kBpeStart, 19, 20, 21));
+  EXPECT_THAT(Read(0)->targets,
+              ElementsAre(kNone, kNone, 18, kBpeEnd, kNone, kNone, 20, 21, kBpeEnd));
+}
+
+TEST_F(DatasetTest, BertFramesEachSampleAndNeverMasksASpecialToken) {
+  Put(folder_ / "a.jsonl", "{\"text\": \"The owl\"}\n{\"text\": \"foxs said\"}");
+  const std::string data = word_piece_ + ", train: [{path: a.jsonl}], mask_probability: 1";
+  const std::string bert = "model: {bert: {vocab_size: 1000}}";
+  ASSERT_OK(Open(data + ", sequence_length: 7", Split::kTrain, bert));
+  int hidden = 0;
+  for (int index = 0; index < 200; ++index) {
+    ASSERT_OK_AND_ASSIGN(const Sample sample, Read(index));
+    const auto any = testing::_;
+    ASSERT_THAT(sample.tokens, ElementsAre(2, any, any, 3, any, any, 3));
+    ASSERT_THAT(sample.targets, ElementsAre(kNone, 5, 6, kNone, 7, 9, kNone));
+    ASSERT_THAT(sample.starts, ElementsAre(0, 0, 0, 0, 4, 4, 4));
+    hidden += static_cast<int>(std::ranges::count(sample.tokens, 4));
+  }
+  EXPECT_NEAR(hidden, 0.8 * 800, 50);
+  EXPECT_THAT(Open(data + ", sequence_length: 2", Split::kTrain, bert),
+              FailsWith(HasSubstr("data.sequence_length: must be above the 2 special tokens")));
+  EXPECT_THAT(Open("train: [{path: a.jsonl}], tokenizer: " + fs::absolute(kBpe).string(),
+                   Split::kTrain, bert),
+              FailsWith(HasSubstr("data.mask_token_id: is required")));
+}
+
+TEST_F(DatasetTest, PairsAreReadInPlaceOneAfterAnother) {
+  Put(folder_ / "t/a.idx", IndexOf(4, {3}, {0}, {0, 1}));
+  Put(folder_ / "t/a.bin", BytesOf<int32_t>({1, 2, 3}));
+  Put(folder_ / "t/b.idx", IndexOf(3, {6}, {0}, {0, 1}));
+  const std::string bin = Put(folder_ / "t/b.bin", BytesOf<int16_t>({4, 5, 6, 256, 7, -1}));
+  const std::string data = "train: [{path: t}], sequence_length: 4, shuffle: false";
+  ASSERT_OK(Open(data + ", tokenizer: unreadable.model"));
+  EXPECT_THAT(Read(0)->targets, ElementsAre(2, 3, 4, 5));
+  EXPECT_THAT(Read(0)->starts, ElementsAre(0, 0, 0, 3));
+  EXPECT_THAT(Read(1), FailsWith(HasSubstr("path: " + bin + ": token id 256 at position 3")));
+  ASSERT_OK(Open(data, Split::kTrain, "model: {gpt2: {}}"));
+  EXPECT_THAT(Read(1), FailsWith(HasSubstr(bin + ": token id -1 at position 5")));
+  Put(folder_ / "t/c.txt", "");
+  EXPECT_THAT(Open(data), FailsWith(HasSubstr("has both")));
+}
+
+TEST_F(DatasetTest, TextThatDoesNotFitTheJobIsRefusedAtTheStart) {
+  const std::string path =
+      Put(folder_ / "a.jsonl", "{\"text\": \"the\"}\n{\"text\": \"owl said\"}");
+  const std::string data = word_piece_ + ", train: [{path: a.jsonl}], sequence_length: 2";
+  EXPECT_THAT(Open(data, Split::kTrain, "model: {gpt2: {vocab_size: 8}}"),
+              FailsWith(HasSubstr(path + ": line 2: token id 8 at position 3 is beyond")));
+  EXPECT_THAT(Open(data + ", end_token: '</s>'"), FailsWith(HasSubstr("data.end_token: '</s>'")));
+  EXPECT_THAT(Open("train: [{path: a.jsonl}], tokenizer: missing.json"),
+              FailsWith(HasSubstr("data.tokenizer: ")));
+  ASSERT_OK(Open(data + ", cache_directory: kept"));
+  EXPECT_FALSE(fs::is_empty(folder_ / "kept"));
 }
 
 }  // namespace

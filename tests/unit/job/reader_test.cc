@@ -70,7 +70,8 @@ TEST(ReaderTest, EverySpellingGivesTheSameJob) {
   ASSERT_OK_AND_ASSIGN(const v1::JobSpec expected, ParseJob(kYaml));
   for (const std::string& text : {json, std::string(kYaml)}) {
     for (const std::string& saved :
-         {text, "\xef\xbb\xbf" + absl::StrReplaceAll(text, {{"\n", "\r\n"}})}) {
+         {text, "\xef\xbb\xbf" + absl::StrReplaceAll(text, {{"\n", "\r\n"}}),
+          absl::StrReplaceAll(text, {{"\n", "\r"}})}) {
       ASSERT_OK_AND_ASSIGN(const v1::JobSpec job, ParseJob(saved));
       EXPECT_EQ(job.DebugString(), expected.DebugString());
     }
@@ -114,6 +115,10 @@ TEST(ReaderTest, NamesWhatIsWrongAndWhere) {
       {"optimizer: {eps: .nan}", "optimizer.eps: must be a finite number"},
       {"optimizer: {eps: 1e999}", "optimizer.eps: must be a finite number"},
       {"data: {shuffle: maybe}", R"(must be true or false, not "maybe")"},
+      {"data:\n\ttrain:\n\t\t- path: a", "is indented with a tab"},
+      {"name:\u00a0a\nmodel:\n  gpt2: {}", "line 1 has a no-break space"},
+      {"```yaml\nname: a\n```", "line 1 is a Markdown fence"},
+      {"// mine\n{\"name\": \"a\",\n \"seed\": 1}", "line 1 starts with //"},
       {"data: {train: a.txt}", "data.train: must be a list"},
       {"data: {train: [a.txt]}", "data.train[0]: must be a mapping"},
       {"name: [a]", "name: must be text, not a list"},

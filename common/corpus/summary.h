@@ -1,0 +1,44 @@
+// What `lockstep tokenize --json` prints, which is also the manifest of an entry in the token
+// cache.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace lockstep {
+
+// Goes up when the same input would give other tokens, or an entry of the cache other files.
+inline constexpr int kTokenFormatVersion = 1;
+
+struct TokenSummary {
+  int64_t format_version = kTokenFormatVersion;
+  std::string tokenizer_fingerprint;
+  std::string dtype;
+  int64_t files = 0;
+  int64_t input_bytes = 0;
+  int64_t documents = 0;
+  int64_t empty_documents = 0;  // Skipped, and not among `documents`.
+  int64_t tokens = 0;
+  // The largest id, its first position among the tokens, and the file and line that it is from.
+  int64_t largest_id = -1;
+  int64_t largest_id_position = 0;
+  std::string largest_id_source;
+
+  bool operator==(const TokenSummary&) const = default;
+};
+
+// One line, without a newline.
+std::string SummaryToJson(const TokenSummary& summary);
+// Refuses other versions.
+absl::StatusOr<TokenSummary> SummaryFromJson(std::string_view json);
+
+// "3 documents, 120 tokens; 1 empty document skipped"
+std::string DescribeSummary(const TokenSummary& summary);
+
+// With --progress-lines, the summary follows lines of this and the number of bytes read so far.
+inline constexpr std::string_view kProgressLinePrefix = "read ";
+
+}  // namespace lockstep

@@ -1,0 +1,266 @@
+#include "common/corpus/tokenize.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "common/corpus/token_writer.h"
+#include "utf8_validity.h"
+
+namespace lockstep {
+namespace {
+
+// How far the threads may run ahead of a slow chunk.
+constexpr int kChunksPerThread = 4;
+
+// A chunk on its way from the input to the output.
+struct Work {
+  struct Encoded {
+    size_t prompt_tokens = 0;
+    size_t text_tokens = 0;
+    int64_t line = 0;
+    bool ends_document = true;
+  };
+
+  absl::Status status;
+  const SourceFile* file = nullptr;
+  int64_t input_position = 0;
+  Chunk chunk;
+  std::vector<Encoded> passages;
+  std::vector<TokenId> ids;
+};
+
+std::string Place(const SourceFile& file, int64_t line) {
+  return absl::StrCat(file.path, file.format == SourceFormat::kParquet ? ": row " : ": line ",
+                      line);
+}
+
+// The chunks of all files in turn.
+class Input {
+ public:
+  Input(const Tokenizer& tokenizer, const TokenizeRequest& request)
+      : tokenizer_(tokenizer), fields_(request.fields), files_(request.files) {}
+
+  // Nothing at the end, which follows an error at once.
+  std::optional<Work> Next() {
+    while (!files_.empty()) {
+      const SourceFile& file = files_.front();
+      absl::StatusOr<Chunk> chunk = NextOf(file);
+      if (!chunk.ok()) {
+        files_ = {};
+        return Work{.status = chunk.status()};
+      }
+      if (*chunk) {
+        return Work{.file = &file,
+                    .input_position = earlier_bytes_ + std::min(reader_->position(), file.size),
+                    .chunk = *std::move(chunk)};
+      }
+      reader_ = nullptr;
+      earlier_bytes_ += file.size;
+      files_ = files_.subspan(1);
+    }
+    return std::nullopt;
+  }
+
+ private:
+  absl::StatusOr<Chunk> NextOf(const SourceFile& file) {
+    if (reader_ == nullptr) {
+      ASSIGN_OR_RETURN(reader_, file.format == SourceFormat::kText ? OpenText(file.path, tokenizer_)
+                                : file.format == SourceFormat::kJsonLines
+                                    ? OpenJsonLines(file.path, fields_)
+                                    : OpenParquet(file.path, fields_));
+    }
+    return reader_->Next();
+  }
+
+  const Tokenizer& tokenizer_;
+  const RecordFields& fields_;
+  std::span<const SourceFile> files_;
+  std::unique_ptr<DocumentReader> reader_;
+  int64_t earlier_bytes_ = 0;
+};
+
+absl::Status Encode(const Tokenizer& tokenizer, Work& work) {
+  const auto append = [&](std::string_view text, int64_t line) -> absl::StatusOr<size_t> {
+    const size_t before = work.ids.size();
+    const absl::Status status = text.empty() ? absl::OkStatus() : tokenizer.Append(text, work.ids);
+    if (status.ok()) return work.ids.size() - before;
+    const std::string_view valid = text.substr(0, utf8_range::SpanStructurallyValid(text));
+    const bool is_utf8 = valid.size() == text.size();
+    if (!is_utf8 && work.file->format == SourceFormat::kText) {
+      line += std::ranges::count(valid, '\n');
+    }
+    return absl::InvalidArgumentError(
+        absl::StrCat(Place(*work.file, line), ": ",
+                     is_utf8 ? status.message() : "is not UTF-8; save the file as UTF-8"));
+  };
+  return std::exchange(work.chunk, nullptr)([&](const Passage& passage) {
+    Work::Encoded& encoded = work.passages.emplace_back(0, 0, passage.line, passage.ends_document);
+    ASSIGN_OR_RETURN(encoded.prompt_tokens, append(passage.prompt, passage.line));
+    ASSIGN_OR_RETURN(encoded.text_tokens, append(passage.text, passage.line));
+    return absl::OkStatus();
+  });
+}
+
+// Puts the special tokens around the documents, and counts.
+class Output {
+ public:
+  Output(const TokenizeRequest& request, TokenWriter& writer)
+      : request_(request), writer_(writer) {}
+
+  const TokenSummary& summary() const { return summary_; }
+
+  absl::Status Add(const Work& work) {
+    RETURN_IF_ERROR(work.status);
+    std::span<const TokenId> ids = work.ids;
+    for (const Work::Encoded& passage : work.passages) {
+      const size_t count = passage.prompt_tokens + passage.text_tokens;
+      RETURN_IF_ERROR(Add(*work.file, passage, ids.first(count)));
+      ids = ids.subspan(count);
+    }
+    if (work.file == nullptr || !request_.progress) return absl::OkStatus();
+    return request_.progress(work.input_position);
+  }
+
+ private:
+  absl::Status Add(const SourceFile& file, const Work::Encoded& passage,
+                   std::span<const TokenId> ids) {
+    const bool is_text = file.format == SourceFormat::kText;
+    const auto write = [&](std::span<const TokenId> part, bool prompt) {
+      Count(part, file, passage.line);
+      return writer_.Append(part, prompt);
+    };
+    const Packing& packing = request_.packing;
+    if (passage.text_tokens > 0) {
+      if (!std::exchange(in_document_, true)) {
+        RETURN_IF_ERROR(write(packing.before_document, !request_.fields.prompt.empty()));
+      }
+      RETURN_IF_ERROR(write(ids.first(passage.prompt_tokens), /*prompt=*/true));
+      RETURN_IF_ERROR(write(ids.last(passage.text_tokens), /*prompt=*/false));
+    }
+    if (!passage.ends_document) return absl::OkStatus();
+    if (!std::exchange(in_document_, false)) {
+      ++summary_.empty_documents;
+      return absl::OkStatus();
+    }
+    ++summary_.documents;
+    RETURN_IF_ERROR(write(is_text ? packing.after_text_file : packing.after_record, false));
+    return writer_.EndDocument();
+  }
+
+  void Count(std::span<const TokenId> ids, const SourceFile& file, int64_t line) {
+    if (!ids.empty() && std::ranges::max(ids) > summary_.largest_id) {
+      const auto largest = std::ranges::max_element(ids);
+      summary_.largest_id = *largest;
+      summary_.largest_id_position = summary_.tokens + (largest - ids.begin());
+      summary_.largest_id_source =
+          file.format == SourceFormat::kText ? file.path : Place(file, line);
+    }
+    summary_.tokens += std::ssize(ids);
+  }
+
+  const TokenizeRequest& request_;
+  TokenWriter& writer_;
+  TokenSummary summary_;
+  bool in_document_ = false;
+};
+
+// Each thread reads a chunk, encodes it, and writes whatever is then next in order.
+class Crew {
+ public:
+  Crew(const Tokenizer& tokenizer, Input& input, Output& output)
+      : tokenizer_(tokenizer), input_(input), output_(output) {}
+
+  absl::Status Run(int threads) {
+    room_ = threads * kChunksPerThread;
+    std::vector<std::jthread> others;
+    for (int i = 1; i < threads; ++i) others.emplace_back([this] { Serve(); });
+    Serve();
+    others.clear();
+    return status_;
+  }
+
+ private:
+  void Serve() {
+    while (AwaitRoom()) {
+      std::unique_lock reading(input_mutex_);
+      std::optional<Work> work = input_.Next();
+      const int64_t number = next_to_read_++;
+      reading.unlock();
+      if (!work) work.emplace();  // It still has to give its room back.
+      const bool last = !work->chunk;
+      if (!last) work->status = Encode(tokenizer_, *work);
+      Deliver(number, *std::move(work));
+      if (last) return;
+    }
+  }
+
+  bool AwaitRoom() {
+    std::unique_lock lock(output_mutex_);
+    written_.wait(lock, [&] { return room_ > 0 || !status_.ok(); });
+    --room_;
+    return status_.ok();
+  }
+
+  void Deliver(int64_t number, Work work) {
+    const std::scoped_lock lock(output_mutex_);
+    waiting_.emplace(number, std::move(work));
+    while (const auto next = waiting_.extract(next_to_write_)) {
+      if (status_.ok()) status_ = output_.Add(next.mapped());
+      ++next_to_write_;
+      ++room_;
+    }
+    written_.notify_all();
+  }
+
+  const Tokenizer& tokenizer_;
+
+  std::mutex input_mutex_;
+  Input& input_;
+  int64_t next_to_read_ = 0;
+
+  std::mutex output_mutex_;
+  std::condition_variable written_;
+  Output& output_;
+  std::map<int64_t, Work> waiting_;
+  int64_t next_to_write_ = 0;
+  int room_ = 0;
+  absl::Status status_;
+};
+
+}  // namespace
+
+absl::StatusOr<TokenSummary> TokenizeFiles(const Tokenizer& tokenizer,
+                                           const TokenizeRequest& request) {
+  for (const SourceFile& file : request.files) {
+    if (file.format != SourceFormat::kMegatron) continue;
+    return absl::InvalidArgumentError(
+        file.path + ".bin: holds tokens already; a pattern or a format can leave it out");
+  }
+  ASSIGN_OR_RETURN(const auto writer, TokenWriter::Create(request.prefix, tokenizer.vocab_size()));
+  Input input(tokenizer, request);
+  Output output(request, *writer);
+  RETURN_IF_ERROR(Crew(tokenizer, input, output).Run(request.threads));
+  if (output.summary().documents == 0) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        request.files.front().path, request.files.size() > 1 ? ", and the files after it" : "",
+        ": every document is empty"));
+  }
+  RETURN_IF_ERROR(writer->Finish());
+
+  TokenSummary summary = output.summary();
+  summary.tokenizer_fingerprint = tokenizer.fingerprint();
+  summary.dtype = writer->type() == TokenType::kUint16 ? "uint16" : "int32";
+  summary.files = std::ssize(request.files);
+  for (const SourceFile& file : request.files) summary.input_bytes += file.size;
+  return summary;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,183 @@
+#include "controller/cli/tokenize_command.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <filesystem>
+#include <iostream>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/log.h"
+#include "common/base/progress.h"
+#include "common/base/signals.h"
+#include "common/base/status_macros.h"
+#include "common/corpus/tokenize.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+constexpr auto kProgressLineInterval = std::chrono::milliseconds(100);
+
+struct Options {
+  std::vector<std::string> inputs;
+  SourceSpec source;  // But for the path.
+  std::string tokenizer;
+  std::string prefix;
+  std::string end_token;
+  int end_token_id = -1;
+  bool no_end_token = false;
+  int threads = 0;
+  bool json = false;
+  bool progress_lines = false;
+};
+
+int AllCores() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
+  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+}
+
+absl::StatusOr<RecordFields> FieldsOf(const SourceSpec& source) {
+  if (source.prompt_field.empty() && source.completion_field.empty()) {
+    return RecordFields{.text = source.text_field.empty() ? "text" : source.text_field};
+  }
+  if (source.prompt_field.empty() || source.completion_field.empty() ||
+      source.prompt_field == source.completion_field || !source.text_field.empty()) {
+    return absl::InvalidArgumentError(
+        "--prompt-field and --completion-field name two fields, in place of --text-field");
+  }
+  return RecordFields{.prompt = source.prompt_field, .text = source.completion_field};
+}
+
+absl::StatusOr<Packing> PackingOf(const Options& options, const Tokenizer& tokenizer) {
+  const bool by_text = !options.end_token.empty();
+  const bool by_id = options.end_token_id >= 0;
+  if (by_text ? by_id || options.no_end_token : by_id && options.no_end_token) {
+    return absl::InvalidArgumentError("give one of --end-token, --end-token-id and --no-end-token");
+  }
+  if (options.end_token_id >= tokenizer.vocab_size()) {
+    return absl::InvalidArgumentError(absl::StrCat("--end-token-id: must be below the tokenizer's ",
+                                                   tokenizer.vocab_size(), " tokens"));
+  }
+  const bool chosen = by_text || by_id || options.no_end_token;
+  absl::StatusOr<Packing> packing =
+      PackingFor(tokenizer, chosen ? std::optional(options.end_token) : std::nullopt);
+  if (!packing.ok()) {
+    return absl::InvalidArgumentError(absl::StrCat("--end-token: ", packing.status().message(),
+                                                   chosen ? "" : ", or give --no-end-token"));
+  }
+  if (by_id) packing->after_record = packing->after_text_file = {options.end_token_id};
+  return packing;
+}
+
+absl::StatusOr<std::string> PrefixOf(std::string prefix, const std::vector<SourceFile>& files) {
+  if (prefix.ends_with(".bin") || prefix.ends_with(".idx")) prefix.resize(prefix.size() - 4);
+  if (prefix.empty() || prefix.ends_with('/')) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--to: needs a name for the two files, as in ", prefix, "corpus"));
+  }
+  for (const char* extension : {".bin", ".idx"}) {
+    for (const SourceFile& file : files) {
+      std::error_code ignored;
+      if (!std::filesystem::equivalent(prefix + extension, file.path, ignored)) continue;
+      return absl::InvalidArgumentError("--to: would overwrite the input " + file.path);
+    }
+  }
+  return prefix;
+}
+
+absl::StatusOr<TokenSummary> Tokenize(const Options& options, const Tokenizer& tokenizer,
+                                      TokenizeRequest& request) {
+  BlockStopSignals();
+  IgnoreWriteSignals();
+  std::atomic<bool> interrupted = false;
+  const StopSignalWatcher watcher([&] {
+    if (interrupted.exchange(true)) _exit(1);
+  });
+
+  int64_t total = 0;
+  for (const SourceFile& file : request.files) total += file.size;
+  ProgressBar bar("Tokenizing", total, options.progress_lines ? -1 : STDERR_FILENO);
+  std::chrono::steady_clock::time_point next_line;
+  request.progress = [&](int64_t bytes) {
+    bar.Set(bytes);
+    if (const auto now = std::chrono::steady_clock::now();
+        options.progress_lines && (now >= next_line || bytes == total)) {
+      std::cout << kProgressLinePrefix << bytes << '\n' << std::flush;
+      next_line = now + kProgressLineInterval;
+    }
+    return interrupted ? absl::CancelledError("interrupted; nothing was written")
+                       : absl::OkStatus();
+  };
+  ASSIGN_OR_RETURN(TokenSummary summary, TokenizeFiles(tokenizer, request));
+  bar.Set(total);
+  return summary;
+}
+
+absl::Status RunTokenize(const Options& options) {
+  TokenizeRequest request = {.threads = options.threads > 0 ? options.threads : AllCores()};
+  ASSIGN_OR_RETURN(request.fields, FieldsOf(options.source));
+  for (SourceSpec source = options.source; const std::string& input : options.inputs) {
+    source.path = input;
+    ASSIGN_OR_RETURN(const std::vector<SourceFile> files, ListSource(source));
+    request.files.insert(request.files.end(), files.begin(), files.end());
+  }
+  ASSIGN_OR_RETURN(request.prefix, PrefixOf(options.prefix, request.files));
+  ASSIGN_OR_RETURN(const Tokenizer tokenizer, Tokenizer::Load(options.tokenizer));
+  ASSIGN_OR_RETURN(request.packing, PackingOf(options, tokenizer));
+
+  ASSIGN_OR_RETURN(const TokenSummary summary, Tokenize(options, tokenizer, request));
+  std::cout << (options.json ? SummaryToJson(summary)
+                             : absl::StrCat("Wrote ", Printable(request.prefix),
+                                            ".bin and .idx: ", DescribeSummary(summary)))
+            << '\n';
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void AddTokenize(CommandLine& line) {
+  const auto options = std::make_shared<Options>();
+  line.Add("tokenize", "Turn text, JSON Lines or Parquet into a Megatron .bin/.idx pair",
+           R"(A job does this by itself, into a cache. Use this to prepare data ahead, or elsewhere.
+
+Examples:
+  lockstep tokenize book.txt --tokenizer gpt2/tokenizer.json --to tokens/book
+  lockstep tokenize 'web/*.jsonl.zst' --text-field content --tokenizer gpt2/ --to tokens/web)")
+      .Option("INPUT", options->inputs, "", "Files, folders or shell patterns")
+      .Required()
+      .Option("--tokenizer", options->tokenizer, "PATH", "A tokenizer.json, its folder, or bytes")
+      .Required()
+      .Option("--to,--output", options->prefix, "PREFIX", "Write PREFIX.bin and PREFIX.idx")
+      .Required()
+      .Option("--format", options->source.format, "NAME",
+              "text, jsonl or parquet (default: by each file's name)")
+      .Option("--text-field", options->source.text_field, "NAME",
+              "The field that holds a record's document (default: text)")
+      .Option("--prompt-field", options->source.prompt_field, "NAME",
+              "The field of a prompt, which adds nothing to the loss")
+      .Option("--completion-field", options->source.completion_field, "NAME",
+              "The field that follows the prompt")
+      .Option("--end-token", options->end_token, "TEXT",
+              "The token after each document (default: the tokenizer's own)")
+      .Option("--end-token-id", options->end_token_id, 0, std::numeric_limits<int>::max(),
+              "The same, by its id")
+      .Flag("--no-end-token", options->no_end_token, "Put nothing after a document")
+      .Option("--threads", options->threads, 1, kMaxThreads, "Threads (default: all cores)")
+      .Flag("--json", options->json, "Print JSON")
+      .Flag("--progress-lines", options->progress_lines,
+            "For programs: print `read BYTES` lines in place of the progress bar")
+      .Action([options] { return RunTokenize(*options); });
+}
+
+}  // namespace lockstep

@@ -1,0 +1,10 @@
+// `lockstep tokenize`: text, JSON Lines or Parquet to a Megatron .bin/.idx pair.
+#pragma once
+
+#include "common/base/command_line.h"
+
+namespace lockstep {
+
+void AddTokenize(CommandLine& line);
+
+}  // namespace lockstep

@@ -1,0 +1,152 @@
+// Packed documents that are kept apart train like each document alone.
+#include <algorithm>
+#include <random>
+
+#include "common/corpus/token_writer.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "tests/parity/harness.h"
+#include "worker/trainer/errors.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kLength = 12;
+constexpr int kBatch = 4;
+constexpr int kSteps = 3;
+
+struct Row {
+  std::vector<int64_t> tokens;
+  std::vector<int64_t> targets;
+};
+
+// Fills each row up with masked targets, which a causal model's earlier tokens do not see.
+class Rows final : public Dataset {
+ public:
+  explicit Rows(std::vector<Row> rows) : rows_(std::move(rows)) {}
+
+  int64_t size() const override { return std::ssize(rows_); }
+
+  absl::Status Read(int64_t index, std::span<int64_t> tokens,
+                    std::span<int64_t> targets) const override {
+    if (index >= size()) return absl::OutOfRangeError("no such row");
+    std::ranges::fill(tokens, 0);
+    std::ranges::fill(targets, kMaskedTarget);
+    std::ranges::copy(rows_[index].tokens, tokens.begin());
+    std::ranges::copy(rows_[index].targets, targets.begin());
+    return absl::OkStatus();
+  }
+
+ private:
+  std::vector<Row> rows_;
+};
+
+struct Corpus {
+  std::string prefix = FreshPath();
+  std::vector<int64_t> ids;
+  std::vector<int> documents;
+  std::vector<bool> prompts;
+};
+
+Corpus WriteCorpus(int shortest, int longest, bool with_prompts) {
+  Corpus corpus;
+  std::mt19937 random(3);
+  const auto writer = OrThrow(TokenWriter::Create(corpus.prefix, 131));
+  for (int document = 0; corpus.ids.size() <= kLength * kBatch * kSteps; ++document) {
+    const int length = shortest + static_cast<int>(random() % (longest - shortest + 1));
+    for (int i = 0; i < length; ++i) {
+      const auto id = static_cast<int32_t>(random() % 130);
+      corpus.ids.push_back(id);
+      corpus.documents.push_back(document);
+      corpus.prompts.push_back(with_prompts && document % 2 == 0 && i < length / 2);
+      OrThrow(writer->Append({&id, 1}, corpus.prompts.back()));
+    }
+    OrThrow(writer->EndDocument());
+  }
+  OrThrow(writer->Finish());
+  return corpus;
+}
+
+v1::JobSpec JobOn(const Corpus& corpus, const char* model, const std::string& layout = "seed: 7") {
+  return SmallJob(model,
+                  {"data: {attend_across_documents: false, train: [{path: " + corpus.prefix + "}]}",
+                   "training: {steps: 3, global_batch_size: 4, micro_batch_size: 2}", layout});
+}
+
+// The reference knows nothing of documents: it gets each as a sequence of its own.
+std::vector<v1::StepMetrics> AloneCurve(v1::JobSpec job, std::vector<Row> rows, int length) {
+  job.mutable_training()->set_global_batch_size(static_cast<int>(rows.size()) / kSteps);
+  job.mutable_data()->set_sequence_length(length);
+  return ReferenceCurve(job, std::make_shared<Rows>(std::move(rows)));
+}
+
+std::vector<Row> CausalRows(const Corpus& corpus) {
+  constexpr int kRowsPerStep = 16;
+  std::vector<Row> rows;
+  for (int i = 0; i < kLength * kBatch * kSteps; ++i) {
+    if (i % (kLength * kBatch) == 0) rows.resize(i / (kLength * kBatch) * kRowsPerStep);
+    if (i % kLength == 0 || corpus.documents[i] != corpus.documents[i - 1]) rows.emplace_back();
+    const bool learned = corpus.documents[i + 1] == corpus.documents[i] && !corpus.prompts[i + 1];
+    rows.back().tokens.push_back(corpus.ids[i]);
+    rows.back().targets.push_back(learned ? corpus.ids[i + 1] : kMaskedTarget);
+  }
+  rows.resize(kSteps * kRowsPerStep);
+  return rows;
+}
+
+TEST(DocumentsTest, CausalModelsMatchInEveryLayout) {
+  const Corpus corpus = WriteCorpus(1, 15, /*with_prompts=*/true);
+  for (const char* model : {kLlama, kGpt2}) {
+    const auto expected = AloneCurve(JobOn(corpus, model), CausalRows(corpus), kLength);
+    for (const char* layout :
+         {"parallelism: {tp: 1}", "parallelism: {tp: 2, dp: 2}",
+          "parallelism: {pp: 2, schedule: zbv, sequence_slices: [5, 1, 6]}",
+          "{parallelism: {tp: 2, pp: 2, sequence_parallel: true, sequence_slices: [4, 8]},"
+          " training: {recompute: true}}"}) {
+      SCOPED_TRACE(testing::Message() << model << " with " << layout);
+      ExpectSameCurve(Train(JobOn(corpus, model, layout)).steps, expected, 1e-5);
+    }
+  }
+}
+
+// BERT would see filling, so all its documents are equally long.
+TEST(DocumentsTest, BertMatchesInEveryLayout) {
+  constexpr int kDocument = 4;
+  const Corpus corpus = WriteCorpus(kDocument, kDocument, /*with_prompts=*/false);
+  const v1::JobSpec job = JobOn(corpus, kBert);
+  const auto masked = OrThrow(Dataset::Open(job, Split::kTrain));
+  std::vector<Row> rows;
+  for (int index = 0; index < kBatch * kSteps; ++index) {
+    Row sample = {std::vector<int64_t>(kLength), std::vector<int64_t>(kLength)};
+    OrThrow(masked->Read(index, sample.tokens, sample.targets));
+    for (int i = 0; i < kLength; ++i) {
+      if (i % kDocument == 0) rows.emplace_back();
+      rows.back().tokens.push_back(sample.tokens[i]);
+      rows.back().targets.push_back(sample.targets[i]);
+    }
+  }
+  std::vector<v1::StepMetrics> expected = AloneCurve(job, rows, kDocument);
+  expected.back().clear_validation_loss();  // That of shorter sequences.
+  for (const char* layout :
+       {"parallelism: {tp: 1}", "parallelism: {tp: 2, pp: 2, sequence_parallel: true}"}) {
+    SCOPED_TRACE(layout);
+    std::vector<v1::StepMetrics> steps = Train(JobOn(corpus, kBert, layout)).steps;
+    steps.back().clear_validation_loss();
+    ExpectSameCurve(steps, expected, 1e-5);
+  }
+}
+
+TEST(BatchReaderTest, ReadsAheadInAnyOrderAndFailsOnlyAtTheBadBatch) {
+  std::vector<Row> rows;
+  for (int i = 0; i < 2 * kBatch; ++i) rows.push_back({{i}, {i}});
+  const v1::JobSpec job = SmallJob(kGpt2, {"training: {global_batch_size: 4}"});
+  BatchReader reader(job, std::make_shared<Rows>(rows), 100, 0, at::kCPU);
+  for (const int first : {0, 4, 1, 0, 4}) {
+    EXPECT_EQ(reader.Read(first).slices[3].inputs[0][0][0].item<int64_t>(), first + 3);
+  }
+  EXPECT_THAT([&] { reader.Read(8); },
+              testing::ThrowsMessage<std::runtime_error>(testing::HasSubstr("no such row")));
+}
+
+}  // namespace
+}  // namespace lockstep
