@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/checkpoint/catalog.h"
 #include "common/checkpoint/reader.h"
@@ -26,9 +27,16 @@ bool IsTokenized(const v1::DataSource& source) {
 // A path or `bytes`. Empty for none.
 absl::StatusOr<std::string> ChooseTokenizer(const ExportRequest& request, const v1::JobSpec& job,
                                             std::vector<std::string>& warnings) {
-  if (!request.tokenizer.empty()) return request.tokenizer == "none" ? "" : request.tokenizer;
+  const int vocabulary = VocabularySize(job.model());
+  if (request.tokenizer == "none") return "";
+  if (!request.tokenizer.empty()) {
+    ASSIGN_OR_RETURN(const Tokenizer given, Tokenizer::Load(request.tokenizer));
+    if (given.vocab_size() <= vocabulary) return request.tokenizer;
+    return absl::InvalidArgumentError(absl::StrCat("--tokenizer has ", given.vocab_size(),
+                                                   " tokens, but the model only ", vocabulary));
+  }
   // `bytes` is also what a job has that names no tokenizer, because its data needs none.
-  if (job.data().tokenizer() == kBytesTokenizer && VocabularySize(job.model()) > 256 &&
+  if (job.data().tokenizer() == kBytesTokenizer && vocabulary > 256 &&
       std::ranges::any_of(job.data().train(), IsTokenized)) {
     warnings.emplace_back(
         "the job does not say which tokenizer made its data; --tokenizer adds one");

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_format.h"
 #include "common/base/log.h"
+#include "common/base/signals.h"
 #include "common/base/status_macros.h"
 #include "common/export/export.h"
 #include "common/hub/hub.h"
@@ -22,6 +23,7 @@ struct ExportOptions {
 };
 
 absl::Status RunExport(const ExportOptions& options) {
+  IgnoreWriteSignals();
   ExportRequest request = options.request;
   request.max_file_bytes = int64_t{options.max_file_megabytes} * 1'000'000;
   request.hub = ReadHubSettings();

@@ -209,6 +209,10 @@ TEST(ExportTest, RefusesWhatWouldNotBeTheSameModel) {
   refused(Save(job, "F32"), "fp16", "transformer.wte.weight has a value too large for fp16");
   refused(Save(job, "F32"), "int8", "--precision must be");
   refused(parent + "/none", "", parent + "/none");
+  v1::JobSpec small = job;
+  small.mutable_model()->mutable_gpt2()->set_vocab_size(100);
+  EXPECT_THAT(Export({.checkpoint = Save(small, "F32"), .folder = parent, .tokenizer = "bytes"}),
+              FailsWith("--tokenizer has 256 tokens, but the model only 100"));
   v1::JobSpec graph = job;
   graph.mutable_model()->mutable_graph();
   refused(Save(graph, "F32", "model/w"), "", "model.graph");
