@@ -1,32 +1,40 @@
 #include "worker/nn/experts.h"
 
-#include <numeric>
+#include <algorithm>
+#include <utility>
+#include <vector>
 
-#include "ATen/ops/cat.h"
 #include "ATen/ops/ones_like.h"
+#include "worker/kernels/grouped_rows.h"
 #include "worker/kernels/ops.h"
+#include "worker/nn/linear.h"
 #include "worker/nn/regions.h"
 
 namespace lockstep {
 namespace {
 
-at::Tensor AllToAll(Communicator& group, const at::Tensor& x, const Shape& taken,
-                    const Shape& given) {
-  const auto exchange = [&group](const at::Tensor& input, const Shape& in, const Shape& out) {
-    const at::Tensor output = input.new_empty({std::reduce(in.begin(), in.end()), input.size(1)});
-    group.AllToAll(output, input.contiguous(), in, out).Wait();
-    return output;
-  };
-  return Differentiable(exchange(x.detach(), taken, given), x, [=](const at::Tensor& gradient) {
-    return exchange(gradient, given, taken);
-  });
+// weights: [experts * outputs, inputs] -> [experts, outputs, inputs]
+at::Tensor ByExpert(const at::Tensor& weights, int64_t experts) {
+  return weights.view({experts, weights.size(0) / experts, weights.size(1)});
 }
 
-// Row i of the result is row order[i] of x, and `inverse` undoes that.
-at::Tensor Permute(const at::Tensor& x, const at::Tensor& order, const at::Tensor& inverse) {
-  return Differentiable(
-      x.detach().index_select(0, order), x,
-      [inverse](const at::Tensor& gradient) { return gradient.index_select(0, inverse); });
+at::Tensor ExpertsLinear(Context& context, const GroupedRows& rows, const at::Tensor& x,
+                         const Parameter& weight, int64_t experts) {
+  const at::Tensor value = ByExpert(weight.value, experts);
+  const auto backward = [=, &weight, kept = x.detach(), queue = context.weight_gradients,
+                         wanted = x.requires_grad()](const at::Tensor& dy) {
+    const auto accumulate = [=, &weight] {
+      if (weight.trainable()) rows.AccumulateProducts(ByExpert(weight.gradient, experts), dy, kept);
+    };
+    if (queue != nullptr) {
+      queue->Add(accumulate);
+    } else {
+      accumulate();
+    }
+    return wanted ? rows.Multiply(dy, value) : at::Tensor();
+  };
+  return Differentiable(rows.Multiply(x.detach(), value.transpose(1, 2)), x, backward,
+                        weight.trainable());
 }
 
 }  // namespace
@@ -35,26 +43,31 @@ MixtureOfExperts::MixtureOfExperts(const BuildContext& build, const std::string&
                                    const Options& options)
     : options_(options),
       tp_(build.tp),
-      group_(build.expert_group),
+      spread_{build.expert_group, /*sequence_parallel=*/build.expert_group->size() > 1},
+      own_(EvenSplit(options.experts, spread_.size(), spread_.rank())),
       router_(&build.Create(
           {{.spec = ShardSpec::Whole(name + ".gate.weight", {options.experts, options.hidden}),
             .initial = {.stddev = options.stddev},
             .copies = tp_.size(),
             .partial_gradient = true}})) {
+  const Range features = EvenSplit(options.intermediate, tp_.size(), tp_.rank());
+  std::vector<ParameterShard> up;
+  std::vector<ParameterShard> down;
+  for (int64_t expert = own_.begin; expert < own_.end; ++expert) {
+    const auto shard = [&](const char* suffix, Shape shape, int dimension) {
+      return ParameterShard{
+          .spec = ShardSpec::Slice(name + ".experts." + std::to_string(expert) + suffix,
+                                   std::move(shape), dimension, features),
+          .initial = {.stddev = options.stddev}};
+    };
+    up.push_back(shard(".w1.weight", {options.intermediate, options.hidden}, 0));
+    up.push_back(shard(".w3.weight", {options.intermediate, options.hidden}, 0));
+    down.push_back(shard(".w2.weight", {options.hidden, options.intermediate}, 1));
+  }
   BuildContext inside = build;
   inside.in_expert = true;
-  const LinearOptions linear = {.stddev = options.stddev};
-  const Range own = EvenSplit(options.experts, group_->size(), group_->rank());
-  for (int64_t expert = own.begin; expert < own.end; ++expert) {
-    const std::string prefix = name + ".experts." + std::to_string(expert);
-    experts_.push_back(
-        {.up = {inside,
-                options.hidden,
-                {{prefix + ".w1", options.intermediate}, {prefix + ".w3", options.intermediate}},
-                linear},
-         .activation = Activation::kSwiGlu,
-         .down = {inside, prefix + ".w2", options.intermediate, options.hidden, linear}});
-  }
+  up_ = &inside.Create(std::move(up));
+  down_ = &inside.Create(std::move(down));
 }
 
 at::Tensor MixtureOfExperts::operator()(Context& context, const at::Tensor& x) const {
@@ -65,11 +78,11 @@ at::Tensor MixtureOfExperts::operator()(Context& context, const at::Tensor& x) c
   const auto [top, chosen] = probabilities.topk(k, 1);
   const at::Tensor gates = (top / top.sum(1, /*keepdim=*/true)).to(x.scalar_type());
 
-  const Geometry& geometry = context.geometry;
-  const at::Tensor choices = chosen.reshape({geometry.batch, -1});
-  const at::Tensor counts = choices.new_zeros({geometry.batch, options_.experts})
-                                .scatter_add_(1, choices, at::ones_like(choices));
   if (context.training && options_.balance_weight > 0) {
+    const Geometry& geometry = context.geometry;
+    const at::Tensor choices = chosen.reshape({geometry.batch, -1});
+    const at::Tensor counts = choices.new_zeros({geometry.batch, options_.experts})
+                                  .scatter_add_(1, choices, at::ones_like(choices));
     const at::Tensor means = probabilities.view({geometry.batch, geometry.length, -1}).mean(1);
     const at::Tensor loss =
         (means * counts).sum() * (options_.balance_weight * static_cast<double>(options_.experts) /
@@ -80,41 +93,32 @@ at::Tensor MixtureOfExperts::operator()(Context& context, const at::Tensor& x) c
                        [tp = tp_.size()](const at::Tensor& gradient) { return gradient / tp; }));
   }
 
-  const at::Tensor order = chosen.flatten().argsort(/*stable=*/true, 0, /*descending=*/false);
-  const at::Tensor inverse = order.argsort();
-  const at::Tensor repeated = tokens.unsqueeze(1).expand({-1, k, -1}).flatten(0, 1);
-  const at::Tensor outputs = Dispatch(context, Permute(repeated, order, inverse), counts.sum(0));
-  const at::Tensor by_token = Permute(outputs, inverse, order).view({tokens.size(0), k, -1});
-  return LeaveRegion(tp_, (by_token * gates.unsqueeze(2)).sum(1));
+  const at::Tensor all_tokens = EnterRegion(spread_, tokens);
+  const at::Tensor all_chosen = StartGatheringTokens(spread_, chosen).Wait();
+  const at::Tensor all_gates = EnterRegion(spread_, gates);
+  return LeaveRegion(tp_, LeaveRegion(spread_, Mix(context, all_tokens, all_chosen, all_gates)));
 }
 
-at::Tensor MixtureOfExperts::Dispatch(Context& context, const at::Tensor& rows,
-                                      const at::Tensor& counts) const {
-  const int ranks = group_->size();
-  const auto local = static_cast<int64_t>(experts_.size());
-  at::Tensor table = counts.new_empty({ranks, ranks, local});  // [sender, owner, expert]
-  group_->AllGather(table, counts).Wait();
-  table = table.cpu();
-  const auto listed = [](const at::Tensor& numbers) {
-    const at::Tensor flat = numbers.contiguous();
-    return Shape(flat.data_ptr<int64_t>(), flat.data_ptr<int64_t>() + flat.numel());
-  };
-  const at::Tensor arriving = table.select(1, group_->rank());  // [sender, expert]
-  const Shape given = listed(table[group_->rank()].sum(1));
-  const Shape taken = listed(arriving.sum(1));
+at::Tensor MixtureOfExperts::Mix(Context& context, const at::Tensor& tokens,
+                                 const at::Tensor& chosen, const at::Tensor& gates) const {
+  const int64_t k = options_.top_k;
+  const int64_t experts = own_.size();
+  const at::Tensor local = chosen.flatten() - own_.begin;
+  // A token chooses no expert twice.
+  const GroupedRows rows(
+      local.clamp_max(experts).masked_fill_(local.lt(0), experts), experts,
+      tokens.size(0) * std::min(k, experts),
+      GroupedRows::MethodFor({ByExpert(up_->value, experts), ByExpert(down_->value, experts)}));
 
-  // An expert without tokens runs too, on no rows, so that all ranks do the same in backward.
-  Tensors pieces = AllToAll(*group_, rows, taken, given).split_with_sizes(listed(arriving));
-  for (int64_t expert = 0; expert < local; ++expert) {
-    Tensors inputs(ranks);
-    for (int sender = 0; sender < ranks; ++sender) inputs[sender] = pieces[sender * local + expert];
-    const Tensors outputs = experts_[expert]
-                                .Local(context, at::cat(inputs))
-                                .split_with_sizes(listed(arriving.select(1, expert)));
-    for (int sender = 0; sender < ranks; ++sender)
-      pieces[sender * local + expert] = outputs[sender];
-  }
-  return AllToAll(*group_, at::cat(pieces), given, taken);
+  const at::Tensor repeated = tokens.unsqueeze(1).expand({-1, k, -1}).flatten(0, 1);
+  at::Tensor x =
+      Differentiable(rows.Pack(repeated.detach()), repeated,
+                     [rows](const at::Tensor& gradient) { return rows.Unpack(gradient); });
+  x = SwiGlu(ExpertsLinear(context, rows, x, *up_, experts));
+  x = ExpertsLinear(context, rows, x, *down_, experts);
+  x = Differentiable(rows.Unpack(x.detach()), x,
+                     [rows](const at::Tensor& gradient) { return rows.Pack(gradient); });
+  return (x.view({tokens.size(0), k, -1}) * gates.unsqueeze(2)).sum(1);
 }
 
 }  // namespace lockstep

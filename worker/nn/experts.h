@@ -3,17 +3,16 @@
 
 #include <cstdint>
 #include <string>
-#include <vector>
 
-#include "worker/nn/transformer.h"
+#include "worker/nn/context.h"
 
 namespace lockstep {
 
 // Named as in Mixtral: NAME.gate routes, and NAME.experts.N.{w1,w3,w2} are expert N's gate, up and
 // down. Each expert is also split over the tensor-parallel group.
 //
-// An all-to-all needs its sizes on the host, so every run reads one small table of counts from the
-// device. That is the only host read inside a step.
+// An all-to-all would need the routing's counts on the host. So each rank of the expert group
+// gathers the tokens of all, runs those that chose its experts, and the group sums the results.
 class MixtureOfExperts {
  public:
   struct Options {
@@ -33,14 +32,18 @@ class MixtureOfExperts {
   at::Tensor operator()(Context& context, const at::Tensor& x) const;
 
  private:
-  // rows: [n, hidden], sorted by expert, of which expert e gets counts[e] -> their outputs
-  at::Tensor Dispatch(Context& context, const at::Tensor& rows, const at::Tensor& counts) const;
+  // tokens: [n, hidden], chosen and gates: [n, top_k] -> this rank's experts' part of the mixture
+  at::Tensor Mix(Context& context, const at::Tensor& tokens, const at::Tensor& chosen,
+                 const at::Tensor& gates) const;
 
   Options options_;
   TensorParallel tp_;
-  Communicator* group_;
+  TensorParallel spread_;  // The expert group, over which the tokens are split.
+  Range own_;              // This rank's experts.
   const Parameter* router_;
-  std::vector<Mlp> experts_;
+  // The weights of all of them, one expert after another.
+  const Parameter* up_;
+  const Parameter* down_;
 };
 
 }  // namespace lockstep
