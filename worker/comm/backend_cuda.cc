@@ -18,7 +18,11 @@ namespace lockstep {
 namespace {
 
 // libtorch and NCCL take these settings from the environment alone.
-void ConfigureNccl() {
+void ConfigureNccl(const std::string& address) {
+  // A worker that only its own host can reach must not listen elsewhere.
+  if (address.starts_with("127.") || address == "::1") {
+    setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);
+  }
   // By default an error or a time-out makes libtorch kill this process. In this mode it only aborts
   // the communicator, which ends the kernels that wait for the peer.
   setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2", /*overwrite=*/1);
@@ -40,8 +44,8 @@ class NcclCommunicator final : public ProcessGroupCommunicator {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(c10::DeviceIndex index) : index_(index) {
-    ConfigureNccl();
+  CudaBackend(c10::DeviceIndex index, const std::string& address) : index_(index) {
+    ConfigureNccl(address);
     at::globalContext().lazyInitDevice(c10::kCUDA);
     c10::cuda::set_device(index_);
     name_ = Describe().name;
@@ -146,7 +150,7 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(const std::string& device,
     return absl::FailedPreconditionError(
         absl::StrCat("--device ", device, ": this process sees ", count, " GPUs"));
   }
-  return std::make_unique<CudaBackend>(static_cast<c10::DeviceIndex>(index));
+  return std::make_unique<CudaBackend>(static_cast<c10::DeviceIndex>(index), address);
 }
 
 }  // namespace lockstep
