@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 LOCKSTEP = ROOT / "out/bin/lockstep"
 CORES = 2
 WARMUP_STEPS = 3  # As in pytorch_baseline.py.
-_TIMEOUT_SECONDS = 1800
+TIMEOUT_SECONDS = 1800
 
 type Json = dict[str, Any]
 type Workload = dict[str, int]  # An entry of workloads.json.
@@ -33,10 +33,10 @@ def output_of(*command: str | Path | int) -> str:
         words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as child:
         try:
-            output, errors = child.communicate(timeout=_TIMEOUT_SECONDS)
+            output, errors = child.communicate(timeout=TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:
             child.terminate()  # Not killed, so that it takes its workers with it.
-            raise BenchError(f"{' '.join(words)} ran for over {_TIMEOUT_SECONDS} s") from None
+            raise BenchError(f"{' '.join(words)} ran for over {TIMEOUT_SECONDS} s") from None
     if child.returncode != 0:
         raise BenchError(f"{' '.join(words)} exited with {child.returncode}:\n{errors[-4000:]}")
     return output
@@ -61,8 +61,23 @@ class Bench:
     workloads: dict[str, Workload]
     modes: list[str]
     rounds: int
-    steps: int  # Measured ones, after the warm-up.
+    chosen_steps: int | None
     scratch: Path
+    compiled: Sequence[str] = ()  # The modes that PyTorch also runs compiled.
+    device: str = "cpu"
+
+    @property
+    def steps(self) -> int:
+        """Measured ones, after the warm-up."""
+        return self.chosen_steps or 7
+
+    @property
+    def precision(self) -> str:
+        return "fp32" if self.device == "cpu" else "bf16"
+
+    @property
+    def lockstep(self) -> Path:
+        return LOCKSTEP if self.device == "cpu" else ROOT / "out/cuda/bin/lockstep"
 
     @functools.cached_property
     def corpus(self) -> Path:
@@ -93,7 +108,7 @@ class Bench:
                 "steps": WARMUP_STEPS + self.steps,
                 "global_batch_size": workload["global_batch"],
                 "micro_batch_size": workload["micro_batch"],
-                "precision": "fp32",
+                "precision": self.precision,
             },
             "optimizer": {"name": "adamw", "learning_rate": 3e-4, "clip_grad_norm": 1.0},
         }
@@ -106,22 +121,27 @@ class Bench:
         layout = job["parallelism"]
         workers = layout.get("tp", 1) * layout.get("dp", 1) * layout.get("pp", 1)
         threads = max(1, CORES // workers)
-        output_of(LOCKSTEP, "run", path, "--metrics", metrics, "--threads", threads)
+        output_of(self.lockstep, "run", path, "--metrics", metrics, "--threads", threads)
         return [json.loads(line) for line in metrics.read_text().splitlines()]
 
-    def alternate[K, V](self, contenders: Mapping[K, Callable[[], V]]) -> dict[K, list[V]]:
+    def alternate[K, V](
+        self,
+        contenders: Mapping[K, Callable[[], V]],
+        after_round: Callable[[], None] = lambda: None,
+    ) -> dict[K, list[V]]:
         """Runs each contender once a round, so that a machine that drifts affects them alike."""
         results: dict[K, list[V]] = {key: [] for key in contenders}
         for index in range(self.rounds):
             print(f"round {index + 1} of {self.rounds}", file=sys.stderr, flush=True)
             for key in reversed(results) if index % 2 else results:
                 results[key].append(contenders[key]())
+            after_round()
         return results
 
 
-def step_seconds(metrics: Sequence[Json]) -> list[float]:
+def step_seconds(metrics: Sequence[Json], warmup: int = WARMUP_STEPS) -> list[float]:
     """From the end of one step to the end of the next, so that every wait counts."""
-    ends = [step["time"] for step in metrics[WARMUP_STEPS - 1 :]]
+    ends = [step["time"] for step in metrics[warmup - 1 :]]
     return [later - earlier for earlier, later in itertools.pairwise(ends)]
 
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Collection
@@ -21,6 +22,7 @@ SUITES: dict[str, ModuleType] = {
     "tokenizer": tokenizer,
 }
 WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
+DEFAULT_WORKLOADS = {"cpu": ["tiny", "small"], "cuda": ["1b"]}
 
 
 def subset_of(choices: Collection[str]) -> Callable[[str], list[str]]:
@@ -49,12 +51,19 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("suites", nargs="*", metavar="SUITE", choices=SUITES, help="default: speed")
     parser.add_argument("--rounds", type=positive, default=5, help="runs of each (default: 5)")
-    parser.add_argument("--steps", type=positive, default=7, help="timed steps a run (default: 7)")
+    parser.add_argument(
+        "--steps", type=positive, help="timed steps a run (default: 7; for speed, by the workload)"
+    )
+    parser.add_argument(
+        "--device",
+        choices=DEFAULT_WORKLOADS,
+        default="cpu",
+        help="for speed: cuda trains in bf16 on one and two GPUs (default: cpu, in fp32)",
+    )
     parser.add_argument(
         "--workloads",
         type=subset_of(WORKLOADS),
-        default=",".join(WORKLOADS),
-        help="for speed and pipeline (default: %(default)s)",
+        help="for speed and pipeline (default: tiny,small; with --device cuda, 1b)",
     )
     parser.add_argument(
         "--modes",
@@ -62,23 +71,42 @@ def parse_arguments() -> argparse.Namespace:
         default=",".join(speed.LAYOUTS),
         help="for speed: PyTorch's modes, each run beside our like layout (default: %(default)s)",
     )
-    return parser.parse_intermixed_args()
+    parser.add_argument(
+        "--compiled",
+        type=subset_of([*speed.LAYOUTS, "none"]),
+        default="single,ddp",
+        help="for speed: the modes that also run under torch.compile (default: %(default)s)",
+    )
+    arguments = parser.parse_intermixed_args()
+    if arguments.device == "cuda" and set(arguments.suites) - {"speed"}:
+        parser.error("--device cuda is only for the suite speed")
+    return arguments
 
 
 def measure(arguments: argparse.Namespace) -> None:
-    dev("build")
+    if arguments.device == "cpu":
+        dev("build")
+    elif shutil.which("nvidia-smi"):
+        dev("build", "--cuda")
+    else:
+        raise BenchError("--device cuda: found no nvidia-smi, so no NVIDIA driver")
     # Every program that is started from here on inherits the same cores.
-    cores = sorted(os.sched_getaffinity(0))[:CORES]
+    cores = sorted(os.sched_getaffinity(0))[: CORES if arguments.device == "cpu" else None]
     os.sched_setaffinity(0, cores)
     print(f"Cores {cores}; load average {os.getloadavg()[0]:.1f}", flush=True)
     # Not in /tmp, which may be memory rather than a disk.
     with tempfile.TemporaryDirectory(prefix="bench-", dir=ROOT / "out") as scratch:
         bench = Bench(
-            workloads={name: WORKLOADS[name] for name in arguments.workloads},
+            workloads={
+                name: WORKLOADS[name]
+                for name in arguments.workloads or DEFAULT_WORKLOADS[arguments.device]
+            },
             modes=arguments.modes,
             rounds=arguments.rounds,
-            steps=arguments.steps,
+            chosen_steps=arguments.steps,
             scratch=Path(scratch),
+            compiled=arguments.compiled,
+            device=arguments.device,
         )
         for name in arguments.suites or ["speed"]:
             SUITES[name].run(bench)

@@ -6,9 +6,11 @@
     python pytorch_baseline.py small --mode roof --threads 2
 
 Modes: single, ddp, fsdp, tp and pp (1F1B). Every mode does the same work a step: one global
-batch in fp32, gradient clipping and fused AdamW. Rank 0 prints one line of JSON.
+batch, gradient clipping and fused AdamW. In bf16 the weights stay in fp32, under autocast or FSDP's
+mixed precision. Each rank prints one line of JSON.
 Mode roof trains nothing: it prints the speed at which the model's arithmetic would run at this
 machine's best matrix-product rate.
+With --serve, each line of the standard input asks for so many more steps and another line of JSON.
 """
 
 import argparse
@@ -16,11 +18,13 @@ import json
 import os
 import resource
 import statistics
+import sys
 import time
 import timeit
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -34,7 +38,7 @@ type Step = tuple[list[nn.Parameter], Callable[[torch.Tensor], None]]
 
 
 class Layer(nn.Module):
-    def __init__(self, w: Workload) -> None:
+    def __init__(self, w: Workload, dtype: torch.dtype) -> None:
         super().__init__()
         hidden, self.head_dim = w["hidden"], w["hidden"] // w["heads"]
         kv = w["kv_heads"] * self.head_dim
@@ -45,8 +49,8 @@ class Layer(nn.Module):
         self.down = nn.Linear(w["intermediate"], hidden, bias=False)
         rates = 10000.0 ** (-torch.arange(0, self.head_dim, 2) / self.head_dim)
         angles = torch.outer(torch.arange(w["sequence"]), rates).repeat(1, 2)
-        self.register_buffer("cos", angles.cos(), persistent=False)
-        self.register_buffer("sin", angles.sin(), persistent=False)
+        self.register_buffer("cos", angles.cos().to(dtype), persistent=False)
+        self.register_buffer("sin", angles.sin().to(dtype), persistent=False)
 
     def rotate(self, x: torch.Tensor) -> torch.Tensor:
         first, second = x.chunk(2, -1)
@@ -66,24 +70,31 @@ class Layer(nn.Module):
         return x + self.down(F.silu(self.gate(h)) * self.up(h))
 
 
-def build_blocks(w: Workload) -> list[nn.Module]:
+def build_blocks(w: Workload, device: torch.device, dtype: torch.dtype) -> list[nn.Module]:
     head = nn.Sequential(
         nn.RMSNorm(w["hidden"], 1e-5), nn.Linear(w["hidden"], w["vocab"], bias=False)
     )
-    return [nn.Embedding(w["vocab"], w["hidden"]), *(Layer(w) for _ in range(w["layers"])), head]
+    layers = (Layer(w, dtype) for _ in range(w["layers"]))
+    return [block.to(device) for block in (nn.Embedding(w["vocab"], w["hidden"]), *layers, head)]
+
+
+def precision_of(device: torch.device, dtype: torch.dtype) -> Any:
+    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
 
 
 def loss_of(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def accumulating_step(w: Workload, mode: str, compiled: bool) -> Step:
+def accumulating_step(
+    w: Workload, mode: str, compiled: bool, device: torch.device, dtype: torch.dtype
+) -> Step:
     """Returns (parameters, run) for the modes in which every rank runs every layer."""
-    blocks = build_blocks(w)
+    blocks = build_blocks(w, device, dtype)
     model = nn.Sequential(*blocks)
     replicas = dist.get_world_size() if mode in ("ddp", "fsdp") else 1
     if mode in ("tp", "fsdp"):
-        mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+        mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
     if mode == "tp":
         from torch.distributed.tensor import Replicate
         from torch.distributed.tensor.parallel import (
@@ -102,10 +113,11 @@ def accumulating_step(w: Workload, mode: str, compiled: bool) -> Step:
         for block in blocks[1:]:
             block.compile()
     if mode == "fsdp":
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+        policy = MixedPrecisionPolicy(*(() if dtype == torch.float32 else (dtype, torch.float32)))
         for block in (*blocks, model):
-            fully_shard(block, mesh=mesh, reshard_after_forward=False)
+            fully_shard(block, mesh=mesh, reshard_after_forward=False, mp_policy=policy)
     if mode == "ddp":
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     criterion = torch.compile(loss_of) if compiled else loss_of
@@ -119,44 +131,111 @@ def accumulating_step(w: Workload, mode: str, compiled: bool) -> Step:
             if mode == "fsdp":
                 model.set_requires_gradient_sync(last)
             with model.no_sync() if mode == "ddp" and not last else nullcontext():
-                (criterion(model(batch[:, :-1]), batch[:, 1:]) / len(mine)).backward()
+                with precision_of(device, dtype):
+                    loss = criterion(model(batch[:, :-1]), batch[:, 1:])
+                (loss / len(mine)).backward()
 
     return list(model.parameters()), run
 
 
-def pipeline_step(w: Workload, compiled: bool) -> Step:
+def pipeline_step(w: Workload, compiled: bool, device: torch.device, dtype: torch.dtype) -> Step:
     """Returns (parameters, run) for 1F1B, with the layers spread evenly over the ranks."""
     from torch.distributed import pipelining
 
     rank, count = dist.get_rank(), dist.get_world_size()
-    blocks = build_blocks(w)
+    blocks = build_blocks(w, device, dtype)
     if compiled:
         for block in blocks[1:]:
             block.compile()
     cuts = [0, *(1 + w["layers"] * i // count for i in range(1, count)), len(blocks)]
     part = nn.Sequential(*blocks[cuts[rank] : cuts[rank + 1]])
-    stage = pipelining.PipelineStage(part, rank, count, torch.device("cpu"))
+    stage = pipelining.PipelineStage(part, rank, count, device)
     schedule = pipelining.Schedule1F1B(
         stage, w["global_batch"] // w["micro_batch"], loss_fn=loss_of
     )
 
     def run(tokens: torch.Tensor) -> None:
         inputs = [tokens[:, :-1].contiguous()] if rank == 0 else []
-        schedule.step(
-            *inputs, target=tokens[:, 1:] if rank == count - 1 else None, return_outputs=False
-        )
+        target = tokens[:, 1:] if rank == count - 1 else None
+        with precision_of(device, dtype):
+            schedule.step(*inputs, target=target, return_outputs=False)
 
     return list(part.parameters()), run
 
 
-def roof(w: Workload) -> dict[str, int]:
+def finish(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def roof(w: Workload, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     """Counts 6 operations a token for each matrix weight, plus the causal half of attention."""
     hidden, kv = w["hidden"], w["hidden"] * w["kv_heads"] // w["heads"]
     layer = 2 * hidden * (hidden + kv) + 3 * hidden * w["intermediate"] + hidden * w["sequence"]
     flop_per_token = 6 * (w["layers"] * layer + hidden * w["vocab"])
-    a = torch.randn(2048, 2048)
-    rate = 2 * 2048**3 / min(timeit.repeat(lambda: a @ a, number=1, repeat=10))
-    return {"tokens_per_second": round(rate / flop_per_token), "gflops": round(rate / 1e9)}
+    size = 2048 if device.type == "cpu" else 8192
+    a = torch.randn(size, size, device=device, dtype=dtype)
+    products: dict[str, Callable[[], object]] = {"PyTorch": lambda: a @ a}
+    if device.type == "cpu" and dtype == torch.float32:
+        # PyTorch's own product is MKL's, which leaves much unused on some processors.
+        packed = torch.ops.mkldnn._reorder_linear_weight(a, size)
+        products["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(
+            a, packed, None, "none", [], ""
+        )
+
+    def rate(product: Callable[[], object]) -> float:
+        seconds = timeit.repeat(lambda: (product(), finish(device)), number=1, repeat=4)
+        return 2.0 * size**3 / min(seconds)
+
+    flops = {name: rate(product) for name, product in products.items()}
+    return {
+        "tokens_per_second": round(max(flops.values()) / flop_per_token),
+        "flop_per_token": flop_per_token,
+        "flops": flops,
+    }
+
+
+def trainer(
+    w: Workload, mode: str, compiled: bool, device: torch.device, dtype: torch.dtype
+) -> Callable[[int], dict[str, Any]]:
+    """Warms up, and returns a function that measures so many steps."""
+    if mode == "pp":
+        parameters, run = pipeline_step(w, compiled, device, dtype)
+    else:
+        parameters, run = accumulating_step(w, mode, compiled, device, dtype)
+    # Sharded and plain tensors cannot share one fused call, so each kind is a group of its own.
+    kinds: dict[type, list[nn.Parameter]] = {}
+    for parameter in parameters:
+        kinds.setdefault(type(parameter), []).append(parameter)
+    optimizer = torch.optim.AdamW([{"params": group} for group in kinds.values()], 3e-4, fused=True)
+
+    def step() -> float:
+        tokens = torch.randint(w["vocab"], (w["global_batch"], w["sequence"] + 1)).to(device)
+        start = time.perf_counter()
+        run(tokens)
+        for group in kinds.values():
+            nn.utils.clip_grad_norm_(group, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if dist.is_initialized():
+            dist.barrier()
+        finish(device)
+        return time.perf_counter() - start
+
+    def measure(steps: int) -> dict[str, Any]:
+        seconds = statistics.median(step() for _ in range(steps))
+        if device.type == "cuda":
+            peak = torch.cuda.max_memory_allocated() // 1024
+        else:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return {
+            "tokens_per_second": w["global_batch"] * w["sequence"] / seconds,
+            "step_seconds": seconds,
+            "peak_memory_mib": peak // 1024,
+        }
+
+    measure(WARMUP_STEPS)
+    return measure
 
 
 def main() -> None:
@@ -170,48 +249,31 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--steps", type=int, default=7)
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
+    parser.add_argument("--serve", metavar="FILE", help="where the ranks meet, without torchrun")
     args = parser.parse_args()
     w = json.loads(Path(__file__).with_name("workloads.json").read_text())[args.workload]
 
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
-    if args.mode == "roof":
-        print(json.dumps(vars(args) | roof(w)))
-        return
-    if args.mode != "single":
+    dtype = torch.float32 if args.precision == "fp32" else torch.bfloat16
+    device = torch.device("cpu")
+    if args.device == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    if args.mode not in ("single", "roof"):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        dist.init_process_group("gloo")
-    if args.mode == "pp":
-        parameters, run = pipeline_step(w, args.compile)
-    else:
-        parameters, run = accumulating_step(w, args.mode, args.compile)
-    # Sharded and plain tensors cannot share one fused call, so each kind is a group of its own.
-    kinds: dict[type, list[nn.Parameter]] = {}
-    for parameter in parameters:
-        kinds.setdefault(type(parameter), []).append(parameter)
-    optimizer = torch.optim.AdamW([{"params": group} for group in kinds.values()], 3e-4, fused=True)
-
-    seconds = []
-    for _ in range(WARMUP_STEPS + args.steps):
-        tokens = torch.randint(w["vocab"], (w["global_batch"], w["sequence"] + 1))
-        start = time.perf_counter()
-        run(tokens)
-        for group in kinds.values():
-            nn.utils.clip_grad_norm_(group, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        if dist.is_initialized():
-            dist.barrier()
-        seconds.append(time.perf_counter() - start)
-
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        step = statistics.median(seconds[WARMUP_STEPS:])
-        figures = {
-            "tokens_per_second": round(w["global_batch"] * w["sequence"] / step),
-            "step_seconds": round(step, 4),
-            "rank0_peak_rss_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
-        }
-        print(json.dumps(vars(args) | figures))
+        dist.init_process_group(
+            "gloo" if args.device == "cpu" else "nccl",
+            init_method=f"file://{args.serve}" if args.serve else None,
+            rank=int(os.environ["RANK"]),
+            world_size=int(os.environ["WORLD_SIZE"]),
+        )
+    measure = None if args.mode == "roof" else trainer(w, args.mode, args.compile, device, dtype)
+    for steps in map(int, sys.stdin) if args.serve else [args.steps]:
+        figures = measure(steps) if measure else roof(w, device, dtype)
+        print("\n" + json.dumps(vars(args) | {"steps": steps} | figures), flush=True)
     if dist.is_initialized():
         dist.destroy_process_group()
 

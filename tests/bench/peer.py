@@ -1,0 +1,108 @@
+"""Runs pytorch_baseline.py, whose processes can stay between rounds: they are slow to start."""
+
+import functools
+import json
+import os
+import select
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Self
+
+from tests.bench.harness import CORES, ROOT, TIMEOUT_SECONDS, Bench, BenchError, Json, output_of
+
+
+@functools.cache
+def _environment(name: str) -> Path:
+    return Path(output_of(ROOT / "dev", "environment", name).strip())
+
+
+class Peer:
+    """One mode on one workload. It starts at the first measurement, and idles between them."""
+
+    def __init__(self, bench: Bench, workload: str, mode: str, compiled: bool = False) -> None:
+        self._bench = bench
+        self._ranks = 1 if mode in ("single", "roof") else CORES
+        self._arguments = [
+            workload,
+            f"--mode={mode}",
+            f"--threads={CORES // self._ranks}",
+            f"--device={bench.device}",
+            f"--precision={bench.precision}",
+            *(["--compile"] if compiled else []),
+        ]
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._log = Path()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _start(self) -> None:
+        folder = Path(tempfile.mkdtemp(dir=self._bench.scratch))
+        self._log = folder / "log"
+        on_cpu = self._bench.device == "cpu"
+        python = sys.executable if on_cpu else _environment("peer-cuda") / "bin/python"
+        script = Path(__file__).with_name("pytorch_baseline.py")
+        compilers = _environment("cpu") / "bin"
+        variables = {
+            "CC": str(compilers / "x86_64-conda-linux-gnu-gcc"),
+            "CXX": str(compilers / "x86_64-conda-linux-gnu-g++"),
+            # Kept, so that only the first run compiles.
+            "TORCHINDUCTOR_CACHE_DIR": str(compilers.parents[2] / "inductor"),
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
+            **os.environ,
+            "OMP_NUM_THREADS": str(CORES // self._ranks),
+            "WORLD_SIZE": str(self._ranks),
+        }
+        with self._log.open("a") as log:
+            for rank in range(self._ranks):
+                self._processes.append(
+                    subprocess.Popen(
+                        [python, script, *self._arguments, f"--serve={folder / 'store'}"],
+                        stdin=subprocess.PIPE,
+                        stdout=subprocess.PIPE,
+                        stderr=log,
+                        bufsize=0,
+                        env=variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                    )
+                )
+
+    def _failure(self, what: str) -> BenchError:
+        log = self._log.read_text(errors="replace")[-4000:]
+        return BenchError(f"PyTorch's {' '.join(self._arguments)} {what}:\n{log}")
+
+    def measure(self, steps: int) -> list[Json]:
+        """Gives each rank's figures for so many more steps."""
+        if not self._processes:
+            self._start()
+        outputs = []
+        for process in self._processes:
+            assert process.stdin and process.stdout
+            try:
+                process.stdin.write(b"%d\n" % steps)
+            except BrokenPipeError:
+                raise self._failure("ended") from None
+            outputs.append(process.stdout)
+        figures = []
+        while outputs:
+            ready, _, _ = select.select(outputs, [], [], TIMEOUT_SECONDS)
+            if not ready:
+                raise self._failure(f"ran for over {TIMEOUT_SECONDS} s")
+            line = ready[0].readline()
+            if not line:
+                raise self._failure("ended")
+            if line.startswith(b"{"):  # Gloo writes there too.
+                figures.append(json.loads(line))
+                outputs.remove(ready[0])
+        if self._bench.device != "cpu":
+            self.stop()  # The next contender needs the GPUs' memory.
+        return figures
+
+    def stop(self) -> None:
+        while self._processes:
+            with self._processes.pop() as process:
+                process.kill()
