@@ -205,6 +205,11 @@ class TorchEngine final : public Engine {
 
 }  // namespace
 
+std::unique_ptr<Engine> NewTorchEngine(std::unique_ptr<Backend> backend, BlockRegistry registry,
+                                       EngineOptions options) {
+  return std::make_unique<TorchEngine>(std::move(backend), std::move(registry), std::move(options));
+}
+
 EngineFactory TorchEngineFactory(BlockRegistry registry) {
   EngineFactory factory =
       [registry](const EngineOptions& options) -> absl::StatusOr<std::unique_ptr<Engine>> {
@@ -215,7 +220,7 @@ EngineFactory TorchEngineFactory(BlockRegistry registry) {
           absl::StrCat("--device ", options.device, ": ", failure->message()));
     }
     RETURN_IF_ERROR(backend.status());
-    return std::make_unique<TorchEngine>(*std::move(backend), registry, options);
+    return NewTorchEngine(*std::move(backend), registry, options);
   };
   factory.add_commands = [registry = std::move(registry)](CommandLine& line) {
     AddWorkerCommands(line, registry);

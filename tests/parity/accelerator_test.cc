@@ -1,0 +1,371 @@
+// Whole jobs, through the worker's engine, on the stand-in accelerator and under NCCL's rules.
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <future>
+#include <latch>
+
+#include "ATen/ops/ones.h"
+#include "ATen/ops/zeros.h"
+#include "absl/strings/str_cat.h"
+#include "common/checkpoint/directory.h"
+#include "common/job/job.h"
+#include "gmock/gmock.h"
+#include "tests/parity/harness.h"
+#include "tests/support/nccl_rules.h"
+#include "tests/support/stand_in.h"
+#include "worker/doctor/probes.h"
+#include "worker/doctor/trials.h"
+#include "worker/kernels/grouped_rows.h"
+#include "worker/trainer/errors.h"
+#include "worker/trainer/torch_engine.h"
+
+namespace lockstep {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using ::testing::ThrowsMessage;
+
+// Grants every step at once. The last is also evaluated and saved.
+class Link final : public AttemptLink {
+ public:
+  Link(int last, c10::Device device, std::latch& listening, std::latch& finished)
+      : last_(last), device_(device), listening_(listening), finished_(finished) {}
+
+  void ReportListening() override { listening_.count_down(); }
+  void ReportReady() override {}
+  void ReportStep(const v1::StepMetrics& metrics) override { steps.push_back(metrics); }
+  void ReportSave(const v1::SaveResult& result) override { saving_.set_value(result); }
+
+  bool IsGranted(int step) override { return step <= last_; }
+  std::optional<StepOrder> AwaitGrant(int step) override {
+    waits.push_back(TakeHostWaits(device_));
+    if (step <= last_) return StepOrder{.evaluate = step >= last_ - 1, .save = step == last_};
+    saved = saving_.get_future().get();
+    Leave();
+    finished_.wait();
+    return std::nullopt;
+  }
+
+  void Leave() {
+    if (!std::exchange(left_, true)) finished_.count_down();
+  }
+
+  std::vector<v1::StepMetrics> steps;
+  std::vector<HostWaits> waits;  // Before the first step, and then in each.
+  v1::SaveResult saved;
+
+ private:
+  int last_;
+  c10::Device device_;
+  std::latch& listening_;
+  std::latch& finished_;
+  std::promise<v1::SaveResult> saving_;
+  bool left_ = false;
+};
+
+// Holds a port that rank 0 can still bind, and that the kernel gives to nobody else.
+class ReservedPort {
+ public:
+  ReservedPort() {
+    const int on = 1;
+    setsockopt(socket_, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    socklen_t size = sizeof address_;
+    EXPECT_EQ(bind(socket_, reinterpret_cast<sockaddr*>(&address_), size), 0);
+    getsockname(socket_, reinterpret_cast<sockaddr*>(&address_), &size);
+  }
+  ~ReservedPort() { close(socket_); }
+
+  int number() const { return ntohs(address_.sin_port); }
+
+ private:
+  int socket_ = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  sockaddr_in address_ = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+};
+
+struct Outcome {
+  std::vector<v1::StepMetrics> steps;
+  std::vector<std::vector<HostWaits>> waits;  // By rank.
+  std::string checkpoint;
+  std::string failures;
+};
+
+Outcome RunOnStandIns(const v1::JobSpec& job, const std::string& checkpoint = "",
+                      const BlockRegistry& registry = BuiltInBlocks()) {
+  const std::string host = "127.0.0.1";
+  const int ranks = JobMesh(job).size();
+  const auto claim = OrThrow(CheckpointDirectory::Claim(job.checkpoint().directory(), "test"));
+  const ReservedPort port;
+  v1::AttemptSpec spec;
+  spec.set_job_id("test");
+  spec.set_attempt(1);
+  *spec.mutable_job() = job;
+  spec.set_rendezvous_host(host);
+  spec.set_rendezvous_port(port.number());
+  spec.set_checkpoint(checkpoint);
+  spec.set_directory_token(claim->token());
+
+  NcclReferee referee(ranks);
+  std::latch listening(1);
+  std::latch finished(ranks);
+  std::vector<std::unique_ptr<Engine>> engines;
+  std::vector<std::unique_ptr<Attempt>> attempts;
+  std::vector<std::unique_ptr<Link>> links;
+  for (int rank = 0; rank < ranks; ++rank) {
+    spec.set_rank(rank);
+    engines.push_back(NewTorchEngine(
+        OnStandIn(UnderNcclRules(NewCpuBackend(host), referee, rank), rank), registry, {}));
+    attempts.push_back(engines.back()->NewAttempt(spec));
+    links.push_back(
+        std::make_unique<Link>(job.training().steps(), StandInDevice(rank), listening, finished));
+  }
+  std::vector<std::future<std::optional<v1::Failure>>> runs;
+  for (int rank = 0; rank < ranks; ++rank) {
+    runs.push_back(std::async(std::launch::async, [&, rank] {
+      if (rank > 0) listening.wait();
+      std::optional<v1::Failure> failure = attempts[rank]->Run(*links[rank]);
+      if (rank == 0 && !listening.try_wait()) listening.count_down();
+      if (failure) std::ranges::for_each(attempts, &Attempt::Abort);
+      links[rank]->Leave();
+      return failure;
+    }));
+  }
+
+  Outcome outcome;
+  std::vector<v1::SaveResult> saves;
+  for (int rank = 0; rank < ranks; ++rank) {
+    if (const auto failure = runs[rank].get()) {
+      absl::StrAppend(&outcome.failures, "rank ", rank, ": ", failure->message(), "\n");
+    }
+    outcome.waits.push_back(links[rank]->waits);
+    saves.push_back(links[rank]->saved);
+  }
+  outcome.steps = links[0]->steps;
+  if (outcome.failures.empty()) outcome.checkpoint = OrThrow(claim->Commit(job, saves));
+  return outcome;
+}
+
+// A step has one copy to the host, of its figures, and awaits no more than the step before it.
+void ExpectSteady(const Outcome& outcome) {
+  for (const std::vector<HostWaits>& rank : outcome.waits) {
+    ASSERT_GE(rank.size(), 4);
+    // The first step may set things up, and the last is saved.
+    for (size_t step = 2; step + 1 < rank.size(); ++step) {
+      EXPECT_THAT(rank[step].stalls, IsEmpty());
+      EXPECT_EQ(rank[step].deferred_reads, 1);
+      EXPECT_LE(rank[step].events, 1);
+    }
+  }
+}
+
+v1::JobSpec JobUntil(int steps, const std::string& model, std::vector<std::string> changes) {
+  changes.push_back(absl::StrCat("{training: {steps: ", steps, ", global_batch_size: 8, ",
+                                 "micro_batch_size: 2}, checkpoint: {directory: ", FreshPath(),
+                                 "}}"));
+  return SmallJob(model, changes);
+}
+
+constexpr const char* kGraph = R"({graph: {vocab_size: 131, loss: head, blocks: [
+  {name: embed, kind: embedding, inputs: {tokens: tokens}, options: {hidden_size: 8}},
+  {name: layer, kind: llama_layer, inputs: {x: embed},
+   options: {hidden_size: 8, intermediate_size: 9, num_attention_heads: 2}},
+  {name: wide, kind: linear, inputs: {x: embed}, options: {in_features: 8, out_features: 5}},
+  {name: bent, kind: activation, inputs: {x: wide}, options: {hidden_size: 5, function: gelu}},
+  {name: both, kind: bilinear, inputs: {left: layer, right: bent},
+   options: {left_features: 8, right_features: 5, out_features: 8}},
+  {name: skip, kind: add, inputs: {left: both, right: embed}, options: {hidden_size: 8}},
+  {name: norm, kind: rms_norm, inputs: {x: skip}, options: {hidden_size: 8}},
+  {name: head, kind: lm_head, inputs: {x: norm, targets: targets}, options: {hidden_size: 8}}]}})";
+
+struct Case {
+  const char* name;
+  const char* model;
+  const char* precision;
+  const char* parallelism;
+  const char* more = "{}";
+};
+
+constexpr const char* kDropout =
+    "model: {gpt2: {resid_pdrop: 0.1, embd_pdrop: 0.1, attn_pdrop: 0.1}}";
+
+// Every model in every precision, and every schedule in every precision.
+const auto kCases = std::to_array<Case>({
+    {"Llama", kLlama, "fp32", "pp: 2, tp: 2, schedule: zbv, sequence_parallel: true"},
+    {"Llama", kLlama, "bf16", "pp: 2, dp: 2, schedule: 1f1b, zero_stage: 1",
+     "{model: {llama: {tie_word_embeddings: true}}, data: {attend_across_documents: false}}"},
+    {"Llama", kLlama, "fp16", "pp: 2, schedule: interleaved, sequence_slices: [8, 4]"},
+    {"Experts", kExperts, "fp32", "pp: 2, dp: 2, ep: 2, schedule: 1f1b"},
+    {"Experts", kExperts, "bf16", "pp: 2, dp: 2, ep: 2, schedule: zb-h1",
+     "model: {llama: {intermediate_size: 16}}"},
+    {"Experts", kExperts, "fp16", "pp: 2, tp: 2, schedule: afab"},
+    {"Gpt2", kGpt2, "fp32", "pp: 2, tp: 2, schedule: afab", kDropout},
+    {"Gpt2", kGpt2, "bf16", "pp: 2, schedule: interleaved", "training: {recompute: true}"},
+    {"Gpt2", kGpt2, "fp16", "pp: 2, dp: 2, schedule: zbv, zero_stage: 1"},
+    {"Bert", kBert, "fp32", "pp: 2, tp: 2, schedule: zb-h1",
+     "training: {recompute: true, partition_activations: true}"},
+    {"Bert", kBert, "bf16", "pp: 2, schedule: zbv"},
+    {"Bert", kBert, "fp16", "pp: 2, dp: 2, schedule: 1f1b"},
+    {"Graph", kGraph, "fp32", "pp: 2, schedule: interleaved",
+     "optimizer: {name: sgd, momentum: 0.9}"},
+    {"Graph", kGraph, "bf16", "pp: 2, tp: 2, schedule: afab"},
+    {"Graph", kGraph, "fp16", "pp: 2, schedule: zb-h1"},
+});
+
+class Jobs : public ::testing::TestWithParam<Case> {};
+
+INSTANTIATE_TEST_SUITE_P(, Jobs, ::testing::ValuesIn(kCases), [](const auto& info) {
+  return absl::StrCat(info.param.name, "_", info.param.precision);
+});
+
+TEST_P(Jobs, TrainSaveAndResumeAsOnACpuWithoutWaitingForTheDevice) {
+  const Case& given = GetParam();
+  const auto until = [&](int steps) {
+    return JobUntil(steps, given.model,
+                    {absl::StrCat("parallelism: {", given.parallelism, "}"),
+                     absl::StrCat("training: {precision: ", given.precision, "}"), given.more});
+  };
+  const Outcome first = RunOnStandIns(until(4));
+  ASSERT_EQ(first.failures, "");
+  ExpectSteady(first);
+  const Outcome resumed = RunOnStandIns(until(5), first.checkpoint);
+  ASSERT_EQ(resumed.failures, "");
+
+  std::vector<v1::StepMetrics> steps = first.steps;
+  for (v1::StepMetrics& step : steps) step.clear_validation_loss();
+  steps.insert(steps.end(), resumed.steps.begin(), resumed.steps.end());
+  // The two devices round 16-bit values at different points.
+  const bool wide = std::string_view(given.precision) == "fp32";
+  ExpectSameCurve(steps, Train(until(5)).steps, wide ? 1e-5 : 2e-2);
+}
+
+Outcome RunWithLayer(const Layer& layer) {
+  BlockRegistry registry = BuiltInBlocks();
+  registry["probe"] = [&](BlockOptions& options) {
+    return LayerBlock(options.settings(), 8, 1, [&](const BuildContext&) { return layer; });
+  };
+  const std::string model = R"({graph: {vocab_size: 131, loss: head, blocks: [
+    {name: embed, kind: embedding, inputs: {tokens: tokens}, options: {hidden_size: 8}},
+    {name: probe, kind: probe, inputs: {x: embed}},
+    {name: head, kind: lm_head, inputs: {x: probe, targets: targets}, options: {hidden_size: 8}}]}})";
+  return RunOnStandIns(JobUntil(4, model, {}), "", registry);
+}
+
+TEST(StandIn, FailsAJobThatMixesDevices) {
+  const Outcome outcome =
+      RunWithLayer([](Context&, const at::Tensor& x) { return x.mm(at::ones({8, 8})); });
+  EXPECT_THAT(outcome.failures, HasSubstr("mixes devices: standin:0 and cpu"));
+}
+
+TEST(StandIn, SeesEachKindOfWaitInAStep) {
+  const Outcome outcome = RunWithLayer([](Context&, const at::Tensor& x) {
+    x.sum().item();
+    x.nonzero();
+    return x * x.detach().cpu().to(x.device());
+  });
+  ASSERT_EQ(outcome.failures, "");
+  std::vector<std::string> stalls = outcome.waits[0][2].stalls;
+  stalls.resize(4);
+  EXPECT_THAT(stalls,
+              ElementsAre("item", "aten::nonzero", "copy to the host", "copy from the host"));
+}
+
+TEST(StandIn, AnAsynchronousReadArrivesWithItsEvent) {
+  const c10::Device device = StandInDevice(1);
+  const at::Tensor host = HostBuffer({}, at::kFloat, device).zero_();
+  host.copy_(at::ones({}, device), /*non_blocking=*/true);
+  const Marker copied(device);
+  EXPECT_EQ(host.item<float>(), 0);
+  copied.Wait();
+  EXPECT_EQ(host.item<float>(), 1);
+}
+
+TEST(StandIn, AGroupRefusesHostTensors) {
+  const auto body = [](Fabric& fabric) {
+    fabric.Group(Axis::kData).AllReduce(at::ones({1})).Wait();
+  };
+  EXPECT_THAT([&] { RunRanks({.dp = 2}, body, {.adapt = OnStandIn}); },
+              ThrowsMessage<c10::Error>(HasSubstr("a group mixes devices")));
+}
+
+TEST(GroupedRows, EveryMethodGivesEachRowItsGroupsWeight) {
+  using Method = GroupedRows::Method;
+  constexpr int kGroups = 4;
+  constexpr int kRows = 45;
+  const auto integers = [](at::IntArrayRef shape, int seed) {
+    return Noise(shape, seed).round().to(at::kBFloat16);  // So that all is exact.
+  };
+  const at::Tensor x = integers({kRows, 8}, 1);
+  const at::Tensor dy = integers({kRows, 16}, 2);
+  const at::Tensor weights = integers({kGroups, 8, 16}, 3);
+  const at::Tensor uneven = Noise({kRows}, 4).mul(2).abs().to(at::kLong).clamp(0, kGroups);
+  for (const at::Tensor& group_of :
+       {uneven, uneven.new_full({kRows}, 1), uneven.new_full({kRows}, kGroups)}) {
+    const at::Tensor y = at::zeros({kRows, 16});
+    const at::Tensor dw = at::zeros({kGroups, 8, 16});
+    for (int row = 0; row < kRows; ++row) {
+      const auto group = group_of[row].item<int64_t>();
+      if (group == kGroups) continue;
+      y[row].copy_(weights[group].t().mv(x[row]));
+      dw[group].add_(x[row].outer(dy[row]));
+    }
+    for (const Method method : {Method::kLoop, Method::kFused, Method::kTiles}) {
+      const c10::Device device = method == Method::kLoop ? at::kCPU : StandInDevice(0);
+      const GroupedRows rows(group_of.to(device), kGroups, group_of.lt(kGroups).sum().item<int>(),
+                             method);
+      const at::Tensor packed = rows.Pack(x.to(device));
+      const at::Tensor sums = at::zeros(dw.sizes(), device);
+      rows.AccumulateProducts(sums, packed, rows.Pack(dy.to(device)));
+      EXPECT_TRUE(IsClose(rows.Unpack(rows.Multiply(packed, weights.to(device))).cpu(), y, 0));
+      EXPECT_TRUE(IsClose(sums.cpu(), dw, 0));
+    }
+  }
+}
+
+TEST(Doctor, PassesOnThreeAccelerators) {
+  const auto body = [](Fabric& fabric) {
+    EXPECT_EQ(ProbeLinks(fabric.Group(Axis::kWorld), fabric.device()).bandwidth.size(), 6);
+    std::vector<v1::StepMetrics> steps = TrainTiny(fabric);
+    if (fabric.rank() != 0) return;
+    EXPECT_LT(CompareWithCpu(steps, 3), 1e-5);
+    steps[2].set_grad_norm(steps[2].grad_norm() * 1.001);
+    EXPECT_THAT([&] { CompareWithCpu(steps, 3); },
+                ThrowsMessage<std::runtime_error>(HasSubstr("the gradient norm of step 3 is")));
+  };
+  RunRanks({.dp = 3}, body, {.adapt = OnStandIn});
+}
+
+// Its sums are off in one element.
+class FaultyLink final : public Communicator {
+ public:
+  FaultyLink() : Communicator(0, 1) {}
+
+  Pending AllReduce(const at::Tensor& tensor) override {
+    tensor.view(-1)[12345].add_(1);
+    return {};
+  }
+  Pending AllGather(const at::Tensor& whole, const at::Tensor& part) override {
+    return NewSoloCommunicator()->AllGather(whole, part);
+  }
+  MOCK_METHOD(Pending, Broadcast, (const at::Tensor&, int), (override));
+  MOCK_METHOD(Pending, ReduceScatter, (const at::Tensor&, const at::Tensor&), (override));
+  MOCK_METHOD(Pending, AllToAll, (const at::Tensor&, const at::Tensor&, Shape, Shape), (override));
+  MOCK_METHOD(Pending, Send, (const at::Tensor&, int), (override));
+  MOCK_METHOD(Pending, Recv, (const at::Tensor&, int), (override));
+  MOCK_METHOD(void, Abort, (), (override));
+};
+
+TEST(Doctor, NamesAWrongCollective) {
+  FaultyLink group;
+  EXPECT_THAT(
+      [&] { ProbeLinks(group, at::kCPU); },
+      ThrowsMessage<std::runtime_error>(HasSubstr("all_reduce gave rank 0 a wrong result")));
+}
+
+}  // namespace
+}  // namespace lockstep
