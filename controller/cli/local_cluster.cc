@@ -77,10 +77,11 @@ absl::Status LocalCluster::StartController() {
   const Descriptor output(ends[0]);
   {
     const Descriptor input(ends[1]);
-    ASSIGN_OR_RETURN(controller_,
-                     Subprocess::Start({options_.controller_program, "--listen", "127.0.0.1:0",
-                                        "--rendezvous-ports", RendezvousPorts(), "--quiet"},
-                                       input.get(), STDERR_FILENO, environment_));
+    ASSIGN_OR_RETURN(
+        controller_,
+        Subprocess::Start({options_.controller_program, "--listen", "127.0.0.1:0", "--http-listen",
+                           "off", "--rendezvous-ports", RendezvousPorts(), "--quiet"},
+                          input.get(), STDERR_FILENO, environment_));
   }
   const std::string line = ReadLine(output.get());
   if (!line.starts_with(kListeningPrefix)) {

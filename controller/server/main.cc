@@ -11,8 +11,10 @@
 #include "absl/synchronization/notification.h"
 #include "common/access/flags.h"
 #include "common/base/command_line.h"
+#include "common/base/log.h"
 #include "common/base/signals.h"
 #include "common/base/status_macros.h"
+#include "controller/monitor/monitor.h"
 #include "controller/server/runtime.h"
 #include "controller/server/server.h"
 
@@ -33,6 +35,7 @@ struct Flags {
   int max_restarts = ControllerOptions().max_restarts;
   ServerFlags access;
   PathFlags paths;
+  MonitorFlags monitor;
   bool quiet = false;
 };
 
@@ -107,7 +110,10 @@ absl::Status Serve(const Flags& flags) {
   }
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server,
                    Server::Start(address, runtime, credentials, paths, ReadHubSettings()));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Monitor> monitor,
+                   Monitor::Start(flags.monitor, flags.access, credentials, paths, runtime));
   std::cout << kListeningPrefix << server->address().ToString() << '\n' << std::flush;
+  if (!flags.quiet && !monitor->url().empty()) Log("the status page is at " + monitor->url());
 
   absl::Notification stop;
   const StopSignalWatcher watcher([&] {
@@ -149,6 +155,7 @@ int Main(int argc, char** argv) {
       .Action([&] { return Serve(flags); });
   flags.access.AddTo(line.root());
   flags.paths.AddTo(line.root());
+  flags.monitor.AddTo(line.root());
   return line.Run(argc, argv);
 }
 

@@ -5,6 +5,7 @@
 #include "common/base/status_macros.h"
 #include "common/job/prepare.h"
 #include "common/rpc/transport.h"
+#include "controller/monitor/tensorboard.h"
 #include "controller/server/runtime.h"
 #include "lockstep/v1/controller.grpc.pb.h"
 
@@ -95,6 +96,7 @@ class UserService final : public v1::ControllerService::Service {
     // First, because completing a job reads files that it names.
     RETURN_IF_ERROR(CheckJobPaths(request.spec(), paths_));
     RETURN_IF_ERROR(PrepareJob(*request.mutable_spec(), hub_));
+    RETURN_IF_ERROR(CheckTensorboardDirectory(request.spec()));
     return runtime_.SubmitJob(request);
   }
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "common/job/job.h"
+#include "common/job/plan_options.h"
 #include "worker/comm/exchange.h"
 #include "worker/trainer/errors.h"
 
@@ -37,18 +37,8 @@ GroupSettings GroupOf(const v1::OptimizerSpec& optimizer, const ShardSpec& tenso
 
 PlanOptions PlanOptionsOf(const v1::JobSpec& job, const Graph& graph, bool forward_only) {
   const v1::ParallelismSpec& layout = job.parallelism();
-  PlanOptions options = {.shape = {.schedule = OrThrow(ParseSchedule(layout.schedule())),
-                                   .pp = layout.pp(),
-                                   .chunks = layout.chunks(),
-                                   .microbatches = MicrobatchesPerReplica(job),
-                                   .slices = std::max(1, layout.sequence_slices_size())},
-                         .forward_only = forward_only};
-  if (layout.has_costs()) {
-    options.costs = {layout.costs().forward(), layout.costs().backward_input(),
-                     layout.costs().backward_weight(), layout.costs().transfer()};
-  } else if (job.training().recompute()) {
-    options.costs.backward_input += options.costs.forward;
-  }
+  PlanOptions options = OrThrow(JobPlanOptions(job));
+  options.forward_only = forward_only;
   if (!layout.placement().empty()) {
     for (const Graph::Node& node : graph.nodes) {
       options.placement.push_back(layout.placement().at(node.name));

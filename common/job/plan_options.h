@@ -1,0 +1,14 @@
+// What a job asks of the planner.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "common/plan/planner.h"
+#include "lockstep/v1/job.pb.h"
+
+namespace lockstep {
+
+// The shape and costs of a resolved job's training plan. The placement needs the model's graph, and
+// is left automatic.
+absl::StatusOr<PlanOptions> JobPlanOptions(const v1::JobSpec& job);
+
+}  // namespace lockstep

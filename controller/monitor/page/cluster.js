@@ -1,0 +1,47 @@
+// The side bar: the jobs and the workers.
+import { html, show } from "./dom.js";
+import * as format from "./format.js";
+
+const TONES = {
+  good: ["RUNNING", "HEALTHY", "BUSY", "KIND_CHECKPOINT_SAVED"],
+  info: ["SUCCEEDED", "WAITING", "KIND_STARTED", "KIND_RESUMED", "KIND_RESIZED"],
+  warn: ["RECOVERING", "PAUSED", "STRAGGLING", "DRAINING", "STOPPING", "KIND_WARNING",
+    "KIND_RESTARTED", "KIND_DRAINED", "KIND_ADDRESS_IN_USE", "KIND_CONTROLLER_RESTARTED"],
+  bad: ["FAILED", "BEHIND", "SILENT", "LOST"],
+};
+
+// The colour's class for a job's or worker's state, a rank's health or an event's kind.
+export const tone = (name) => Object.keys(TONES).find((key) => TONES[key].includes(name)) ?? "calm";
+
+export const badge = (name) => html("span", { class: `badge ${tone(name)}` }, format.words(name));
+
+export const progress = (job) =>
+  html("progress", { class: tone(job.state), value: job.step ?? 0, max: job.total_steps });
+
+export const empty = (text) => html("p", { class: "empty" }, text);
+
+export function showJobs(jobs, chosen) {
+  show("jobs", jobs.length === 0 && empty("None yet."), jobs.map((job) =>
+    html("a", { href: `#${encodeURIComponent(job.id)}`, "aria-current": job.id === chosen },
+      html("b", { title: job.name }, job.name || job.id), badge(job.state),
+      html("code", {}, job.id),
+      html("small", {}, `${format.whole(job.step)} / ${format.whole(job.total_steps)}`),
+      progress(job))));
+}
+
+function describeWorker(worker) {
+  return [
+    `${worker.name}: ${format.words(worker.state)}`,
+    `${worker.device} ${worker.device_name}`,
+    worker.job_id && `rank ${worker.rank} of ${worker.job_id}`,
+  ].filter(Boolean).join("\n");
+}
+
+export function showWorkers({ workers, next_page_token: more }) {
+  const busy = workers.filter((worker) => worker.state === "BUSY").length;
+  show("worker-count", `${busy} of ${more ? "the first " : ""}${workers.length} busy`);
+  const hosts = [...Map.groupBy(workers, (worker) => worker.host)];
+  show("workers", hosts.length === 0 && empty("None is connected."), hosts.map(([host, members]) =>
+    html("div", {}, html("span", { title: host }, host), html("div", {}, members.map((worker) =>
+      html("i", { class: `cell ${tone(worker.state)}`, title: describeWorker(worker) }))))));
+}

@@ -1,0 +1,187 @@
+#include "controller/monitor/site.h"
+
+#include <arpa/inet.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "common/access/guard.h"
+#include "common/access/secrets.h"
+#include "common/base/log.h"
+#include "common/base/status_macros.h"
+#include "controller/monitor/prometheus.h"
+#include "controller/monitor/schedule_picture.h"
+#include "controller/server/runtime.h"
+#include "google/protobuf/json/json.h"
+
+namespace lockstep {
+namespace {
+
+struct Asset {
+  std::string_view name;
+  std::string_view text;
+};
+
+constexpr auto kAssets = std::to_array<Asset>({
+#include "controller/monitor/page.inc"
+});
+
+// Trusted types make the browser refuse any script that would turn text into markup.
+constexpr const char* kContentPolicy =
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'";
+constexpr const char* kSvgType = "image/svg+xml";
+constexpr size_t kMaxErrorBytes = 1000;
+
+const char* TypeOf(std::string_view name) {
+  if (name.ends_with(".html")) return "text/html; charset=utf-8";
+  if (name.ends_with(".css")) return "text/css; charset=utf-8";
+  return name.ends_with(".svg") ? kSvgType : "text/javascript; charset=utf-8";
+}
+
+WebResponse ErrorResponse(const absl::Status& status) {
+  WebResponse response = {.status = 500,
+                          .body = Printable(status.message(), kMaxErrorBytes) + "\n"};
+  if (absl::IsInvalidArgument(status)) response.status = 400;
+  if (absl::IsPermissionDenied(status)) response.status = 403;
+  if (absl::IsNotFound(status)) response.status = 404;
+  if (absl::IsUnavailable(status)) response.status = 503;
+  if (absl::IsUnauthenticated(status)) {
+    response.status = 401;
+    response.headers["WWW-Authenticate"] = R"(Basic realm="Lockstep: the token is the password")";
+  }
+  return response;
+}
+
+template <typename Message>
+absl::StatusOr<WebResponse> Json(const absl::StatusOr<Message>& message) {
+  RETURN_IF_ERROR(message.status());
+  WebResponse response = {.type = "application/json"};
+  RETURN_IF_ERROR(google::protobuf::json::MessageToJsonString(
+      *message, &response.body,
+      {.always_print_fields_with_no_presence = true, .preserve_proto_field_names = true}));
+  return response;
+}
+
+std::string Parameter(const WebRequest& request, const std::string& name) {
+  const auto found = request.query.find(name);
+  return found == request.query.end() ? "" : Printable(found->second);
+}
+
+// Zero if it is left out.
+absl::StatusOr<int> NumberParameter(const WebRequest& request, const std::string& name) {
+  int number = 0;
+  const std::string text = Parameter(request, name);
+  if (text.empty() || absl::SimpleAtoi(text, &number)) return number;
+  return absl::InvalidArgumentError(absl::StrCat(name, ": must be a whole number"));
+}
+
+template <typename Request>
+absl::StatusOr<Request> PageRequest(const WebRequest& request) {
+  ASSIGN_OR_RETURN(const int size, NumberParameter(request, "page_size"));
+  Request page;
+  page.set_page_size(size);
+  page.set_page_token(Parameter(request, "page_token"));
+  return page;
+}
+
+absl::StatusOr<v1::ListMetricsRequest> MetricsRequest(const WebRequest& request) {
+  ASSIGN_OR_RETURN(const int size, NumberParameter(request, "page_size"));
+  ASSIGN_OR_RETURN(const int after_step, NumberParameter(request, "after_step"));
+  v1::ListMetricsRequest page;
+  page.set_id(Parameter(request, "id"));
+  page.set_page_size(size);
+  page.set_after_step(after_step);
+  page.set_spread(Parameter(request, "spread") == "true");
+  return page;
+}
+
+}  // namespace
+
+Site::Site(Runtime& runtime, ServerCredentials credentials, std::vector<std::string> host_names)
+    : runtime_(runtime), credentials_(std::move(credentials)), host_names_(std::move(host_names)) {
+  host_names_.emplace_back("localhost");
+}
+
+WebResponse Site::Answer(const WebRequest& request) const {
+  absl::StatusOr<WebResponse> answer = Admit(request);
+  WebResponse response = answer.ok() ? *std::move(answer) : ErrorResponse(answer.status());
+  response.headers.insert({{"Content-Security-Policy", kContentPolicy},
+                           {"X-Content-Type-Options", "nosniff"},
+                           {"Cross-Origin-Resource-Policy", "same-origin"},
+                           {"Referrer-Policy", "no-referrer"},
+                           {"Cache-Control", "no-store"}});
+  return response;
+}
+
+// Any website can point its own name at this address, and a browser would then let it read along.
+bool Site::IsOwnHost(std::string_view header) const {
+  const bool bracketed = header.starts_with('[');
+  const std::string host(bracketed ? header.substr(1, header.find(']') - 1)
+                                   : header.substr(0, header.find(':')));
+  in6_addr number = {};
+  return inet_pton(bracketed ? AF_INET6 : AF_INET, host.c_str(), &number) == 1 ||
+         std::ranges::any_of(
+             host_names_,
+             [&](const std::string& name) { return absl::EqualsIgnoreCase(name, host); }) ||
+         (credentials_.tls() && CertificateNames(credentials_.identity.certificate, host));
+}
+
+absl::StatusOr<WebResponse> Site::Admit(const WebRequest& request) const {
+  if (request.method != "GET" && request.method != "HEAD") {
+    return WebResponse{
+        .status = 405, .body = "this site is read-only\n", .headers = {{"Allow", "GET, HEAD"}}};
+  }
+  // A probe has no credentials, and learns only that the state machine answers.
+  if (request.path == "/healthz") {
+    v1::ListJobsRequest one;
+    one.set_page_size(1);
+    RETURN_IF_ERROR(runtime_.ListJobs(one).status());
+    return WebResponse{.body = "ok\n"};
+  }
+  if (!IsOwnHost(request.host)) {
+    return absl::PermissionDeniedError(
+        "the controller does not answer to this host name; its --http-host adds one");
+  }
+  RETURN_IF_ERROR(
+      Authorize(credentials_, {request.authorization, request.certificate}, Role::kReader));
+  return Route(request);
+}
+
+absl::StatusOr<WebResponse> Site::Route(const WebRequest& request) const {
+  const std::string path = request.path == "/" ? "/index.html" : request.path;
+  for (const Asset& asset : kAssets) {
+    if (path != asset.name) continue;
+    return WebResponse{.type = TypeOf(asset.name), .body = std::string(asset.text)};
+  }
+  if (path == "/metrics") {
+    ASSIGN_OR_RETURN(std::string text, PrometheusText(runtime_));
+    return WebResponse{.type = "text/plain; version=0.0.4; charset=utf-8", .body = std::move(text)};
+  }
+  if (path == "/api/jobs") {
+    ASSIGN_OR_RETURN(const auto page, PageRequest<v1::ListJobsRequest>(request));
+    return Json(runtime_.ListJobs(page));
+  }
+  if (path == "/api/workers") {
+    ASSIGN_OR_RETURN(const auto page, PageRequest<v1::ListWorkersRequest>(request));
+    return Json(runtime_.ListWorkers(page));
+  }
+  if (path == "/api/metrics") {
+    ASSIGN_OR_RETURN(const auto page, MetricsRequest(request));
+    return Json(runtime_.ListMetrics(page));
+  }
+  if (path == "/api/job") return Json(runtime_.GetJob(Parameter(request, "id")));
+  if (path == "/api/schedule.svg") {
+    ASSIGN_OR_RETURN(const v1::Job job, runtime_.GetJob(Parameter(request, "id")));
+    ASSIGN_OR_RETURN(std::string svg, DrawSchedule(job));
+    return WebResponse{.type = kSvgType, .body = std::move(svg)};
+  }
+  return absl::NotFoundError("there is no such page");
+}
+
+}  // namespace lockstep

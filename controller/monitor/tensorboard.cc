@@ -1,0 +1,129 @@
+#include "controller/monitor/tensorboard.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <chrono>
+#include <filesystem>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "common/base/log.h"
+#include "common/base/status_macros.h"
+#include "controller/monitor/step_figures.h"
+#include "controller/server/runtime.h"
+
+namespace lockstep {
+namespace {
+
+// Fast steps are written in batches.
+constexpr auto kBatchInterval = std::chrono::milliseconds(100);
+constexpr absl::Duration kRetryInterval = absl::Seconds(5);
+
+tensorboard::Event EventAt(const v1::StepMetrics& step) {
+  tensorboard::Event event;
+  event.set_wall_time(step.time());
+  event.set_step(step.step());
+  return event;
+}
+
+std::vector<tensorboard::Event> Preamble(const v1::StepMetrics& first) {
+  std::vector<tensorboard::Event> events(2, EventAt(first));
+  events[0].clear_step();
+  events[0].set_file_version("brain.Event:2");
+  // An earlier job in this directory may have gone past the checkpoint that this one continues.
+  events[1].mutable_session_log()->set_status(tensorboard::SessionLog::START);
+  return events;
+}
+
+tensorboard::Event Summarize(const v1::Job& job, const v1::StepMetrics& step) {
+  tensorboard::Event event = EventAt(step);
+  const auto add = [&](const char* tag, double number) {
+    tensorboard::Summary::Value& value = *event.mutable_summary()->add_value();
+    value.set_tag(tag);
+    value.set_simple_value(static_cast<float>(number));
+  };
+  for (const StepFigure& figure : FiguresOf(step)) add(figure.tag, figure.value);
+  add("recovery/restarts", job.restarts());
+  add("recovery/lost_seconds", job.lost_seconds());
+  return event;
+}
+
+absl::StatusOr<EventFile> OpenFileOf(const v1::Job& job, const PathPolicy& paths) {
+  const std::string& directory = job.spec().tensorboard().directory();
+  RETURN_IF_ERROR(paths.Check(directory, /*written=*/true));
+  std::error_code error;
+  std::filesystem::create_directories(directory, error);
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot create " + directory);
+  // TensorBoard reads a directory's files in the order of their names.
+  return EventFile::Open(
+      absl::StrCat(directory, "/events.out.tfevents.", job.create_time().seconds(), ".",
+                   absl::Dec(job.create_time().nanos(), absl::kZeroPad9), ".", job.id()));
+}
+
+}  // namespace
+
+absl::Status CheckTensorboardDirectory(const v1::JobSpec& job) {
+  std::filesystem::path folder = job.tensorboard().directory();
+  if (!folder.is_absolute()) return absl::OkStatus();  // Validation has the better words for it.
+  while (access(folder.c_str(), F_OK) != 0 && errno == ENOENT) folder = folder.parent_path();
+  if (access((folder / "").c_str(), W_OK | X_OK) == 0) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("tensorboard.directory: the controller cannot write in ", folder.string(), ": ",
+                   std::generic_category().message(errno)));
+}
+
+TensorboardWriter::TensorboardWriter(Runtime& runtime, PathPolicy paths)
+    : runtime_(runtime),
+      paths_(std::move(paths)),
+      thread_([this](const std::stop_token& stop) { Work(stop); }) {
+  runtime_.Observe([this](const v1::Job& job) {
+    if (!job.spec().has_tensorboard()) return;
+    const std::scoped_lock lock(mutex_);
+    if (changed_.empty()) wake_.notify_one();
+    changed_[job.id()] = job.has_end_time();
+  });
+}
+
+TensorboardWriter::~TensorboardWriter() { runtime_.Observe(nullptr); }
+
+void TensorboardWriter::Work(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  while (wake_.wait(lock, stop, [this] { return !changed_.empty(); })) {
+    const std::map<std::string, bool> jobs = std::exchange(changed_, {});
+    lock.unlock();
+    for (const auto& [id, ended] : jobs) CatchUp(id, ended);
+    lock.lock();
+    wake_.wait_for(lock, stop, kBatchInterval, [] { return false; });
+  }
+}
+
+void TensorboardWriter::CatchUp(const std::string& id, bool ended) {
+  Run& run = runs_[id];
+  if (ended || absl::Now() >= run.next_try) {
+    const absl::Status status = Write(id, run.file);
+    if (!status.ok()) run.next_try = absl::Now() + kRetryInterval;
+    if (std::exchange(run.status, status) != status && !status.ok()) {
+      Log(absl::StrCat("job ", id, ": tensorboard.directory: ", status.message()));
+    }
+  }
+  if (ended) runs_.erase(id);
+}
+
+absl::Status TensorboardWriter::Write(const std::string& id, std::optional<EventFile>& file) const {
+  ASSIGN_OR_RETURN(const v1::Job job, runtime_.GetJob(id, file ? file->last_step() : 0));
+  if (job.metrics().empty()) return absl::OkStatus();
+  if (!file) {
+    ASSIGN_OR_RETURN(file, OpenFileOf(job, paths_));
+  }
+  std::vector<tensorboard::Event> events;
+  if (file->empty()) events = Preamble(job.metrics(0));
+  for (const v1::StepMetrics& step : job.metrics()) {
+    if (step.step() > file->last_step()) events.push_back(Summarize(job, step));
+  }
+  return file->Append(events);
+}
+
+}  // namespace lockstep
