@@ -33,14 +33,14 @@ constexpr const char* kCertificateVariable = "LOCKSTEP_TLS_CERT";
 constexpr const char* kKeyVariable = "LOCKSTEP_TLS_KEY";
 
 void AddToken(CommandLine::Command& command, const TokenKind& kind, std::string_view help,
-              TokenSource& source) {
+              TokenSetting& source) {
   command.Option(kind.flag, source.file, "FILE", absl::StrCat(help, "; or set ", kind.variable))
       .FromEnvironment(absl::StrCat(kind.variable, "_FILE"));
   if (const char* text = std::getenv(kind.variable)) source.text = text;
 }
 
 absl::StatusOr<std::vector<std::string>> LoadTokens(const TokenKind& kind,
-                                                    const TokenSource& source) {
+                                                    const TokenSetting& source) {
   if (source.file.empty() && source.text.empty()) return std::vector<std::string>();
   if (source.file.empty()) return ParseTokens(kind.variable, source.text);
   ASSIGN_OR_RETURN(const std::string text, ReadSecretFile(kind.flag, source.file));

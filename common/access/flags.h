@@ -15,7 +15,7 @@
 namespace lockstep {
 
 // A token's file, or else what its variable held when the flags were added.
-struct TokenSource {
+struct TokenSetting {
   std::string file;
   std::string text;
 };
@@ -27,7 +27,7 @@ struct ClientFlags {
   std::string tls_server_name;
   std::string tls_cert;
   std::string tls_key;
-  TokenSource token;
+  TokenSetting token;
   bool insecure = false;
 
   void AddTo(CommandLine::Command command);
@@ -40,7 +40,7 @@ struct ServerFlags {
   std::string tls_cert;
   std::string tls_key;
   std::string tls_client_ca;
-  std::array<TokenSource, 3> tokens;  // By Role.
+  std::array<TokenSetting, 3> tokens;  // By Role.
   bool insecure = false;
 
   void AddTo(CommandLine::Command command);

@@ -80,7 +80,7 @@ absl::StatusOr<Address> ListenAddress(const Flags& flags, const ServerCredential
 
 absl::StatusOr<PathPolicy> LoadPathPolicy(const Flags& flags) {
   std::vector<std::string> private_paths = {flags.state_dir, flags.access.tls_key};
-  for (const TokenSource& token : flags.access.tokens) private_paths.push_back(token.file);
+  for (const TokenSetting& token : flags.access.tokens) private_paths.push_back(token.file);
   return flags.paths.Load(private_paths);
 }
 
