@@ -21,6 +21,7 @@
 #include "common/base/signals.h"
 #include "common/base/status_macros.h"
 #include "common/corpus/tokenize.h"
+#include "common/hub/hub.h"
 
 namespace lockstep {
 namespace {
@@ -57,6 +58,18 @@ absl::StatusOr<RecordFields> FieldsOf(const SourceSpec& source) {
         "--prompt-field and --completion-field name two fields, in place of --text-field");
   }
   return RecordFields{.prompt = source.prompt_field, .text = source.completion_field};
+}
+
+absl::StatusOr<Tokenizer> LoadTokenizer(const std::string& name) {
+  std::error_code ignored;
+  if (name == kBytesTokenizer || name.ends_with(".json") || !IsHubName(name) ||
+      std::filesystem::exists(name, ignored)) {
+    return Tokenizer::Load(name);
+  }
+  const absl::StatusOr<HubSnapshot> snapshot = FetchSnapshot(ReadHubSettings(), {.name = name});
+  if (snapshot.ok()) return Tokenizer::Load(snapshot->folder);
+  return absl::NotFoundError(absl::StrCat("--tokenizer: there is no file or folder ", name,
+                                          ", and as a hub name: ", snapshot.status().message()));
 }
 
 absl::StatusOr<Packing> PackingOf(const Options& options, const Tokenizer& tokenizer) {
@@ -133,7 +146,7 @@ absl::Status RunTokenize(const Options& options) {
     request.files.insert(request.files.end(), files.begin(), files.end());
   }
   ASSIGN_OR_RETURN(request.prefix, PrefixOf(options.prefix, request.files));
-  ASSIGN_OR_RETURN(const Tokenizer tokenizer, Tokenizer::Load(options.tokenizer));
+  ASSIGN_OR_RETURN(const Tokenizer tokenizer, LoadTokenizer(options.tokenizer));
   ASSIGN_OR_RETURN(request.packing, PackingOf(options, tokenizer));
 
   ASSIGN_OR_RETURN(const TokenSummary summary, Tokenize(options, tokenizer, request));
@@ -152,11 +165,12 @@ void AddTokenize(CommandLine& line) {
            R"(A job does this by itself, into a cache. Use this to prepare data ahead, or elsewhere.
 
 Examples:
-  lockstep tokenize book.txt --tokenizer gpt2/tokenizer.json --to tokens/book
+  lockstep tokenize book.txt --tokenizer openai-community/gpt2 --to tokens/book
   lockstep tokenize 'web/*.jsonl.zst' --text-field content --tokenizer gpt2/ --to tokens/web)")
       .Option("INPUT", options->inputs, "", "Files, folders or shell patterns")
       .Required()
-      .Option("--tokenizer", options->tokenizer, "PATH", "A tokenizer.json, its folder, or bytes")
+      .Option("--tokenizer", options->tokenizer, "PATH",
+              "A tokenizer.json, its folder, a model's name on the hub, or bytes")
       .Required()
       .Option("--to,--output", options->prefix, "PREFIX", "Write PREFIX.bin and PREFIX.idx")
       .Required()

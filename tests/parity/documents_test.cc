@@ -2,10 +2,13 @@
 #include <algorithm>
 #include <random>
 
+#include "ATen/ops/arange.h"
+#include "ATen/ops/cat.h"
 #include "common/corpus/token_writer.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "tests/parity/harness.h"
+#include "worker/kernels/attention.h"
 #include "worker/trainer/errors.h"
 
 namespace lockstep {
@@ -133,6 +136,24 @@ TEST(DocumentsTest, BertMatchesInEveryLayout) {
     std::vector<v1::StepMetrics> steps = Train(JobOn(corpus, kBert, layout)).steps;
     steps.back().clear_validation_loss();
     ExpectSameCurve(steps, expected, 1e-5);
+  }
+}
+
+// An added mask keeps a CPU from its own kernel, and so sends it the way that a GPU goes.
+TEST(DocumentsTest, LibtorchsAttentionKeepsThemApartToo) {
+  const at::Tensor x = at::arange(9 * 2 * 4, at::kFloat).sin().view({1, 9, 2, 4});
+  const at::Tensor position = at::arange(9, at::kLong).unsqueeze(0);
+  const at::Tensor starts = position.sub(position.remainder(4));
+  for (const auto& [causal, first] : {std::pair(false, 0), {true, 0}, {true, 3}, {true, 6}}) {
+    Tensors alone;
+    for (const at::Tensor& part : x.split(4, 1)) {
+      alone.push_back(Attend({part, part, part}, {.causal = causal}));
+    }
+    const at::Tensor packed =
+        Attend({x.slice(1, first), x, x}, {.causal = causal,
+                                           .mask = x.new_zeros({1, 1, 1, 9}),
+                                           .document_starts = starts.slice(1, first)});
+    EXPECT_TRUE(packed.allclose(at::cat(alone).slice(0, first), 1e-5, 1e-6)) << causal << first;
   }
 }
 
