@@ -2,6 +2,7 @@
 import { html, show } from "./dom.js";
 import * as format from "./format.js";
 
+const NOTABLE_SILENCE = 5;
 const TONES = {
   good: ["RUNNING", "HEALTHY", "BUSY", "KIND_CHECKPOINT_SAVED"],
   info: ["SUCCEEDED", "WAITING", "KIND_STARTED", "KIND_RESUMED", "KIND_RESIZED"],
@@ -34,14 +35,18 @@ function describeWorker(worker) {
     `${worker.name}: ${format.words(worker.state)}`,
     `${worker.device} ${worker.device_name}`,
     worker.job_id && `rank ${worker.rank} of ${worker.job_id}`,
+    worker.silent_seconds > NOTABLE_SILENCE && `silent for ${format.duration(worker.silent_seconds)}`,
   ].filter(Boolean).join("\n");
 }
 
-export function showWorkers({ workers, next_page_token: more }) {
+// A worker that holds one of `ranks` has the colour of that rank's health.
+export function showWorkers({ workers, next_page_token: more }, ranks) {
+  const healths = new Map(ranks.map((rank) => [rank.worker_id, rank.health]));
+  const colour = (worker) => tone(healths.get(worker.id) ?? worker.state);
   const busy = workers.filter((worker) => worker.state === "BUSY").length;
   show("worker-count", `${busy} of ${more ? "the first " : ""}${workers.length} busy`);
   const hosts = [...Map.groupBy(workers, (worker) => worker.host)];
   show("workers", hosts.length === 0 && empty("None is connected."), hosts.map(([host, members]) =>
     html("div", {}, html("span", { title: host }, host), html("div", {}, members.map((worker) =>
-      html("i", { class: `cell ${tone(worker.state)}`, title: describeWorker(worker) }))))));
+      html("i", { class: `cell ${colour(worker)}`, title: describeWorker(worker) }))))));
 }

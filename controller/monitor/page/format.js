@@ -9,7 +9,7 @@ const formatter = (format) => (value) => {
 };
 
 export const whole = formatter((value) => Math.round(value).toLocaleString("en"));
-export const percent = formatter((value) => `${(100 * value).toFixed(1)}%`);
+export const percent = formatter((value) => `${(100 * value).toFixed(value < 0.01 ? 2 : 1)}%`);
 
 export const precise = formatter((value) => {
   const size = Math.abs(value);

@@ -54,10 +54,10 @@ const healthOf = (rank) => (rank.health === "HEALTH_UNSPECIFIED" ? "RELEASED" : 
 function describeRank(rank) {
   const { activity } = rank;
   const doing = activity
-    ? `${activity.operation} for ${format.duration(activity.seconds)} in step ${activity.step}`
+    ? `last report: ${activity.operation} for ${format.duration(activity.seconds)} in step ${activity.step}`
     : `after step ${format.whole(rank.step)}`;
   return `rank ${rank.rank} (tp ${rank.tp}, dp ${rank.dp}, pp ${rank.pp}) is ` +
-    `${format.words(healthOf(rank))}, ${doing}: ${rank.worker} on ${rank.host}, ${rank.device}`;
+    `${format.words(healthOf(rank))}: ${rank.worker} on ${rank.host}, ${rank.device}; ${doing}`;
 }
 
 function rankTile(rank, labelled) {

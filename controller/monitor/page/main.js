@@ -49,7 +49,7 @@ function display({ list, workers, id, job, steps }) {
   Object.assign(view, { id: job ? id : "", steps });
   showJobs(list.jobs, id);
   byId("older").hidden = !list.next_page_token;
-  showWorkers(workers);
+  showWorkers(workers, job?.ranks.filter((rank) => rank.health !== "HEALTH_UNSPECIFIED") ?? []);
   byId("job").hidden = !job;
   byId("nothing").hidden = Boolean(job);
   if (job) showJob(job, steps);
