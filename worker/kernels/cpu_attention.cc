@@ -3,6 +3,7 @@
 #include "worker/kernels/autograd.h"
 #include "worker/kernels/cpu/attention.h"
 #include "worker/kernels/cpu/rows.h"
+#include "worker/kernels/cpu_tensors.h"
 #include "worker/kernels/ops.h"
 
 namespace lockstep {
@@ -49,13 +50,13 @@ bool CanAttendOnCpu(const Heads& heads, const AttendOptions& options) {
 }
 
 at::Tensor AttendOnCpu(const Heads& heads, const AttendOptions& options) {
-  const at::Tensor query = heads.query.detach();
-  const at::Tensor key = heads.key.detach();
-  const at::Tensor value = heads.value.detach();
+  const at::Tensor query = heads.query.variable_data();
+  const at::Tensor key = heads.key.variable_data();
+  const at::Tensor value = heads.value.variable_data();
   const at::Tensor& given = options.document_starts;
   const at::Tensor starts = given.defined() ? given.contiguous() : given;
-  const at::Tensor output = query.new_empty(query.sizes());
-  const at::Tensor log_sums = query.new_empty(query.sizes().slice(0, 3));
+  const at::Tensor output = NewFloats(query.sizes());
+  const at::Tensor log_sums = NewFloats(query.sizes().slice(0, 3));
   const cpu::Attention attention = {
       .batch = query.size(0),
       .queries = query.size(1),
@@ -77,10 +78,9 @@ at::Tensor AttendOnCpu(const Heads& heads, const AttendOptions& options) {
     const cpu::Attention& a = attention;
     const at::Tensor of_output = gradients[0].contiguous().view(kept[0].sizes());
     const int parts = cpu::AttentionParts(a);
-    const at::Tensor of_query = of_output.new_empty(of_output.sizes());
-    const at::Tensor of_key =
-        of_output.new_empty({parts * a.batch, a.keys, a.kv_heads, a.head_dim});
-    const at::Tensor of_value = of_output.new_empty(of_key.sizes());
+    const at::Tensor of_query = NewFloats(of_output.sizes());
+    const at::Tensor of_key = NewFloats({parts * a.batch, a.keys, a.kv_heads, a.head_dim});
+    const at::Tensor of_value = NewFloats(of_key.sizes());
     cpu::AttentionBackward(
         a, {Array(of_output), Array(of_query), Array(of_key), Array(of_value), parts});
     const auto whole = [&](const at::Tensor& x) {

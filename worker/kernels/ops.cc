@@ -11,13 +11,10 @@
 #include "worker/kernels/cpu/matmul.h"
 #include "worker/kernels/cpu/rows.h"
 #include "worker/kernels/cpu/update.h"
+#include "worker/kernels/cpu_tensors.h"
 
 namespace lockstep {
 namespace {
-
-float* Floats(const at::Tensor& x) { return x.defined() ? x.data_ptr<float>() : nullptr; }
-
-at::Tensor Plain(const at::Tensor& x) { return x.defined() ? x.detach().contiguous() : x; }
 
 bool MultipliesOnCpu(const at::Tensor& a, const at::Tensor& b) {
   // With fewer rows, as when generating text, rearranging `b` costs more than it gains.
@@ -45,17 +42,17 @@ Tensors NormalizeOnCpu(const at::Tensor& x, const at::Tensor& branch, const at::
   const cpu::Size size = {x.size(0), x.size(1)};
   const at::Tensor input = Plain(x);
   const at::Tensor gain = Plain(weight);
-  const at::Tensor sum = branch.defined() ? input.new_empty(x.sizes()) : input;
-  const at::Tensor scales = input.new_empty({size.rows});
-  Tensors outputs = {input.new_empty(x.sizes())};
+  const at::Tensor sum = branch.defined() ? NewFloats(x.sizes()) : input;
+  const at::Tensor scales = NewFloats({size.rows});
+  Tensors outputs = {NewFloats(x.sizes())};
   cpu::RmsNormForward(size, Floats(input), Floats(Plain(branch)), Floats(gain),
                       static_cast<float>(eps), Floats(sum), Floats(scales), Floats(outputs[0]));
   if (with_sum) outputs.push_back(sum);
   Tensors inputs = {weight, x};
   if (branch.defined()) inputs.push_back(branch);
   return Differentiable(outputs, inputs, [=, count = inputs.size()](const Tensors& gradients) {
-    Tensors results(count, sum.new_empty(sum.sizes()));
-    results[0] = gain.new_empty(gain.sizes());
+    Tensors results(count, NewFloats(sum.sizes()));
+    results[0] = NewFloats(gain.sizes());
     cpu::RmsNormBackward(size, Floats(sum), Floats(scales), Floats(gain),
                          Floats(gradients[0].contiguous()),
                          with_sum ? Floats(gradients[1].contiguous()) : nullptr, Floats(results[1]),
@@ -67,10 +64,10 @@ Tensors NormalizeOnCpu(const at::Tensor& x, const at::Tensor& branch, const at::
 at::Tensor SwiGluOnCpu(const at::Tensor& gate_up) {
   const cpu::Size size = {gate_up.size(0), gate_up.size(1) / 2};
   const at::Tensor input = Plain(gate_up);
-  const at::Tensor y = input.new_empty({size.rows, size.columns});
+  const at::Tensor y = NewFloats({size.rows, size.columns});
   cpu::SwiGluForward(size, Floats(input), Floats(y));
   return Differentiable(y, gate_up, [=](const at::Tensor& gradient) {
-    at::Tensor result = input.new_empty(input.sizes());
+    at::Tensor result = NewFloats(input.sizes());
     cpu::SwiGluBackward(size, Floats(input), Floats(gradient.contiguous()), Floats(result));
     return result;
   });
@@ -81,7 +78,7 @@ at::Tensor SwiGluOnCpu(const at::Tensor& gate_up) {
 at::Tensor MatrixProduct(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias) {
   const c10::NoGradGuard no_grad;
   if (!MultipliesOnCpu(a, b)) return bias.defined() ? at::addmm(bias, a, b) : a.mm(b);
-  at::Tensor c = a.new_empty({a.size(0), b.size(1)});
+  at::Tensor c = NewFloats({a.size(0), b.size(1)});
   if (bias.defined()) c.copy_(bias);
   MultiplyOnCpu(c, a, b, /*accumulate=*/bias.defined());
   return c;
@@ -93,8 +90,8 @@ void AccumulateProduct(const at::Tensor& sum, const at::Tensor& a, const at::Ten
     sum.add_(at::mm(a, b, wide));  // Only cuBLAS multiplies 16-bit inputs into fp32.
     return;
   }
-  const at::Tensor left = a.to(wide);
-  const at::Tensor right = b.to(wide);
+  const at::Tensor left = a.scalar_type() == wide ? a : a.to(wide);
+  const at::Tensor right = b.scalar_type() == wide ? b : b.to(wide);
   if (MultipliesOnCpu(left, right) && sum.is_cpu() && sum.is_contiguous() &&
       sum.sizes().equals({a.size(0), b.size(1)})) {
     MultiplyOnCpu(sum, left, right, /*accumulate=*/true);

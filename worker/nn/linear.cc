@@ -13,7 +13,7 @@ namespace {
 // the weight's gradient, and under sequence parallelism keeps only this rank's tokens of x.
 at::Tensor Product(Context& context, const at::Tensor& x, const Parameter& weight,
                    const Parameter* bias, const std::optional<TensorParallel>& region) {
-  const auto input = [region, kept = x.detach()] {
+  const auto input = [region, kept = x.variable_data()] {
     return region ? StartGatheringTokens(*region, kept) : Arriving{kept, {}};
   };
   const at::Tensor y =

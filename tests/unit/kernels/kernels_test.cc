@@ -96,7 +96,8 @@ TEST_P(Kernels, MultipliesInEveryLayout) {
                                 {271, 67, 259},
                                 {64, 576, 64},
                                 {601, 33, 95},
-                                {13, 1021, 1021}}) {
+                                {13, 1021, 1021},
+                                {50, 144, 2045}}) {
     for (int variant = 0; variant < 8; ++variant) {
       SCOPED_TRACE(::testing::Message() << m << " " << n << " " << k << ", " << variant);
       const at::Tensor a = Framed(m, k, variant & 1, 1);

@@ -21,15 +21,14 @@ namespace {
 constexpr int64_t kLine = 16;  // Floats in a cache line.
 
 // A tile of the result stays in registers: 24 of AVX-512's 32, or 12 of 16.
+constexpr bool kWide = HWY_TARGET == HWY_AVX3;
 constexpr int kTileRows = 6;
-constexpr int kTileVectors = HWY_TARGET == HWY_AVX3 ? 4 : 2;
+constexpr int kTileVectors = kWide ? 4 : 2;
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
 
 // A block of `a` stays in the second-level cache while the panels of `b`, a tile wide, pass by.
 constexpr int64_t kBlockRows = 264;
-constexpr int64_t kBlockDepth = 256;
-// Not a power of two, at which a tile's rows would compete for the same cache sets.
-constexpr int64_t kBlockStride = kBlockDepth + kLine;
+constexpr int64_t kBlockDepth = kWide ? 512 : 256;  // Processors with AVX-512 have 1 MiB or more.
 
 // Cache lines that a tile asks for while it computes, one every few steps. Weights and their
 // gradients come from main memory, and a microbatch is too small to make up for waiting on them.
@@ -112,17 +111,36 @@ void TakeRows(Product& rest, Wanted wanted) {
   rest.c += rows * rest.c_stride;
 }
 
-HWY_INLINE void Transpose(Vector (&square)[kLanes]) {
+// First each 4 x 4 part by itself, which needs only the cheapest shuffles, and then the parts.
+HWY_INLINE void Transpose(Vector (&rows)[kLanes]) {
+  const hn::ScalableTag<double> pairs;
 #pragma GCC unroll 4
-  for (int64_t round = 1; round < kLanes; round *= 2) {
-    Vector mixed[kLanes];
+  for (Vector* r = rows; r < rows + kLanes; r += 4) {
+    const auto low01 = hn::BitCast(pairs, hn::InterleaveLower(kTag, r[0], r[1]));
+    const auto high01 = hn::BitCast(pairs, hn::InterleaveUpper(kTag, r[0], r[1]));
+    const auto low23 = hn::BitCast(pairs, hn::InterleaveLower(kTag, r[2], r[3]));
+    const auto high23 = hn::BitCast(pairs, hn::InterleaveUpper(kTag, r[2], r[3]));
+    r[0] = hn::BitCast(kTag, hn::InterleaveLower(pairs, low01, low23));
+    r[1] = hn::BitCast(kTag, hn::InterleaveUpper(pairs, low01, low23));
+    r[2] = hn::BitCast(kTag, hn::InterleaveLower(pairs, high01, high23));
+    r[3] = hn::BitCast(kTag, hn::InterleaveUpper(pairs, high01, high23));
+  }
+#if HWY_TARGET == HWY_AVX3
+#pragma GCC unroll 8
+  for (int j = 0; j < 8; ++j) {
+    const int i = j % 4 + j / 4 * 8;
+    const Vector even = hn::InterleaveEvenBlocks(kTag, rows[i], rows[i + 4]);
+    rows[i + 4] = hn::InterleaveOddBlocks(kTag, rows[i], rows[i + 4]);
+    rows[i] = even;
+  }
+#endif
+  if constexpr (kLanes > 4) {
 #pragma GCC unroll 8
     for (int64_t i = 0; i < kLanes / 2; ++i) {
-      mixed[i] = hn::ConcatEven(kTag, square[2 * i + 1], square[2 * i]);
-      mixed[i + kLanes / 2] = hn::ConcatOdd(kTag, square[2 * i + 1], square[2 * i]);
+      const Vector lower = hn::ConcatLowerLower(kTag, rows[i + kLanes / 2], rows[i]);
+      rows[i + kLanes / 2] = hn::ConcatUpperUpper(kTag, rows[i + kLanes / 2], rows[i]);
+      rows[i] = lower;
     }
-#pragma GCC unroll 16
-    for (int64_t i = 0; i < kLanes; ++i) square[i] = mixed[i];
   }
 }
 
@@ -174,48 +192,39 @@ void MultiplyInCache(const Product& product) {
   }
 }
 
-// Hands out the cache lines of a matrix, in the order in which they lie in memory.
-class Lines {
- public:
-  Lines() = default;
-  Lines(Strided matrix, int64_t rows, int64_t columns) : run_(matrix.data) {
+// A part of a matrix, as the contiguous runs in which it lies in memory.
+struct Runs {
+  Runs(Strided matrix, int64_t rows, int64_t columns) : first(matrix.data) {
     const bool by_rows = matrix.column_stride == 1;
-    stride_ = by_rows ? matrix.row_stride : matrix.column_stride;
-    runs_ = by_rows ? rows : columns;
-    length_ = by_rows ? columns : rows;
+    stride = by_rows ? matrix.row_stride : matrix.column_stride;
+    count = by_rows ? rows : columns;
+    lines = hwy::DivCeil(by_rows ? columns : rows, kLine);
   }
 
-  int64_t count() const { return runs_ * hwy::DivCeil(length_, kLine); }
-
-  const float** Take(int64_t count, const float** to) {
-    for (; count > 0 && runs_ > 0; --count) {
-      *to++ = run_ + offset_;
-      offset_ += kLine;
-      if (offset_ < length_) continue;
-      offset_ = 0;
-      run_ += stride_;
-      --runs_;
-    }
-    return to;
-  }
-
- private:
-  const float* run_ = nullptr;
-  int64_t stride_ = 0;
-  int64_t runs_ = 0;
-  int64_t length_ = 0;
-  int64_t offset_ = 0;
+  const float* first;
+  int64_t stride;
+  int64_t count;
+  int64_t lines;  // In each run.
 };
 
-// A packed block times a packed panel. Meanwhile `upcoming` is fetched.
-void MultiplyPanel(Product rest, Lines upcoming) {
-  constexpr int64_t kOwnLines = kTileRows * hwy::DivCeil(kTileColumns, kLine);
-  std::array<const float*, kBlockDepth / 2> lines;
-  const int64_t share = std::min(hwy::DivCeil(upcoming.count(), hwy::DivCeil(rest.m, kTileRows)),
-                                 std::ssize(lines) - kOwnLines);
-  Lines result({rest.c, rest.c_stride}, rest.m, rest.n);
+// A block times a panel. Each tile fetches its part of the result, and a share of `upcoming`.
+void MultiplyPanel(Product rest, Runs upcoming) {
+  constexpr int64_t kRowLines = hwy::DivCeil(kTileColumns, kLine);
+  constexpr int64_t kOwnLines = kTileRows * kRowLines;
+  std::array<const float*, 128> lines;
+  const int64_t share = std::min(hwy::DivCeil(upcoming.count, hwy::DivCeil(rest.m, kTileRows)),
+                                 (std::ssize(lines) - kOwnLines) / upcoming.lines);
   while (rest.m > 0) {
-    const float** end = upcoming.Take(share, result.Take(kOwnLines, lines.data()));
+    const float** end = lines.data();
+#pragma GCC unroll 24
+    for (int64_t i = 0; i < kOwnLines; ++i) {
+      *end++ = rest.c + i / kRowLines * rest.c_stride + i % kRowLines * kLine;
+    }
+    for (int64_t run = 0; run < share && upcoming.count > 0; ++run, --upcoming.count) {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < upcoming.lines; ++i) *end++ = upcoming.first + i * kLine;
+      upcoming.first += upcoming.stride;
+    }
     TakeRows(rest, {lines.data(), end});
   }
 }
@@ -226,31 +235,38 @@ int64_t EvenPiece(int64_t size, int64_t most, int64_t unit) {
 }
 
 void MultiplyOnOneThread(const Product& p) {
-  const Scratch scratch(kBlockRows * kBlockStride + kBlockDepth * kTileColumns);
-  float* const block = scratch.data();
-  float* const panel = block + kBlockRows * kBlockStride;
+  // An operand is read where it lies, unless its rows are so far apart that they would crowd into a
+  // few cache sets, or each need a TLB entry.
+  const bool pack_a =
+      p.a.column_stride == 1 ? p.a.row_stride % 2048 == 0 : p.a.column_stride >= 1024;
+  const bool pack_b = !kWide || p.b.column_stride != 1 || p.b.row_stride > 512 || p.n % kLanes != 0;
   const int64_t height = EvenPiece(p.m, kBlockRows, 24);
   const int64_t depth = EvenPiece(p.k, kBlockDepth, kLine);
-  const auto panel_lines = [&](int64_t k, int64_t column) {
-    return Lines(p.b.From(k, column), std::min(depth, p.k - k),
-                 std::min(kTileColumns, p.n - column));
+  const int64_t block_stride = depth | kLine;  // An odd number of lines spreads over all sets.
+  const Scratch scratch(pack_a ? height * block_stride : 0);
+  float* const block = scratch.data();
+  alignas(
+      64) float panel[kBlockDepth * kTileColumns];  // On the stack it stays in this core's cache.
+  const auto panel_at = [&](int64_t k, int64_t column) {
+    return Runs(p.b.From(k, column), std::min(depth, p.k - k),
+                std::min(kTileColumns, p.n - column));
   };
   for (int64_t row = 0; row < p.m; row += height) {
     for (int64_t k = 0; k < p.k; k += depth) {
       Product part = {.m = std::min(height, p.m - row),
                       .k = std::min(depth, p.k - k),
-                      .a = {block, kBlockStride},
-                      .b = {panel, kTileColumns},
+                      .a = pack_a ? Strided{block, block_stride} : p.a.From(row, k),
                       .c_stride = p.c_stride,
                       .accumulate = p.accumulate || k > 0};
-      HWY_NAMESPACE::Pack(p.a.From(row, k), part.m, part.k, block, kBlockStride);
+      if (pack_a) HWY_NAMESPACE::Pack(p.a.From(row, k), part.m, part.k, block, block_stride);
       for (int64_t column = 0; column < p.n; column += kTileColumns) {
         part.n = std::min(kTileColumns, p.n - column);
+        part.b = pack_b ? Strided{panel, kTileColumns} : p.b.From(k, column);
         part.c = p.c + row * p.c_stride + column;
-        HWY_NAMESPACE::Pack(p.b.From(k, column), part.k, part.n, panel, kTileColumns);
+        if (pack_b) HWY_NAMESPACE::Pack(p.b.From(k, column), part.k, part.n, panel, kTileColumns);
         MultiplyPanel(part, column + kTileColumns < p.n
-                                ? panel_lines(k, column + kTileColumns)
-                                : panel_lines(k + depth < p.k ? k + depth : 0, 0));
+                                ? panel_at(k, column + kTileColumns)
+                                : panel_at(k + depth < p.k ? k + depth : 0, 0));
       }
     }
   }
@@ -259,13 +275,16 @@ void MultiplyOnOneThread(const Product& p) {
 void Multiply(const Product& p) {
   // Each thread takes a rectangle of the result. The cost is its area, and what it has to pack.
   const int threads = ThreadsFor(p.m * p.n * p.k, int64_t{1} << 19);
+  // A small `b` is read quickly, and splitting by rows leaves each token in one core's cache, as
+  // the other kernels do.
+  const int64_t column_cost = p.k * p.n <= int64_t{1} << 17 ? 0 : 8;
   int64_t height = 0;
   int64_t width = 0;
   int64_t least = std::numeric_limits<int64_t>::max();
   for (int across = threads; across > 0; --across) {
     const int64_t h = hwy::DivCeil(p.m, kLine * (threads / across)) * kLine;
     const int64_t w = hwy::DivCeil(p.n, kTileColumns * across) * kTileColumns;
-    const int64_t cost = h * w + 8 * (h + w);
+    const int64_t cost = h * w + 8 * h + column_cost * w;
     if (cost < least) std::tie(least, height, width) = std::tuple(cost, h, w);
   }
   const int64_t across = hwy::DivCeil(p.n, width);

@@ -62,6 +62,7 @@ void RmsNormBackward(Size size, const float* sum, const float* scales, const flo
       const Vector scale = Splat(scales[row]);
       Vector along = hn::Zero(kTag);
       ForEachVector(n, [=, &along](auto at) HWY_ATTR {
+        at.Prefetch(sum + start + 2 * n);
         const Vector term =
             hn::Mul(at.Load(y_gradient + start), hn::Mul(at.Load(sum + start), scale));
         at.Store(hn::Add(at.Load(own), term), own);
@@ -104,6 +105,13 @@ void SwiGluBackward(Size size, const float* gate_up, const float* y_gradient, fl
   const int64_t n = size.columns;
   ForEachRow(size, [=](int64_t /*row*/, int64_t start) HWY_ATTR {
     ForEachVector(n, [=](auto at) HWY_ATTR {
+      // What the forward pass kept has left the cache, and rows are too short for the processor to
+      // notice the pattern in time.
+      const int64_t next = 2 * (start + n);
+      at.Prefetch(gate_up + next);
+      at.Prefetch(gate_up + next + n);
+      at.Prefetch(gradient + next);
+      at.Prefetch(gradient + next + n);
       const Vector gate = at.Load(gate_up + 2 * start);
       const Vector up = at.Load(gate_up + 2 * start + n);
       const Vector sigmoid = Sigmoid(gate);

@@ -33,6 +33,7 @@ struct Place {
     return kWhole ? hn::LoadU(kTag, row + index)
                   : hn::LoadNOr(Splat(beyond), kTag, row + index, count);
   }
+  HWY_INLINE void Prefetch(const float* row) const { __builtin_prefetch(row + index); }
   HWY_INLINE void Store(Vector value, float* row) const {
     if (kWhole) {
       hn::StoreU(value, kTag, row + index);
