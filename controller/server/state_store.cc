@@ -170,7 +170,7 @@ absl::StatusOr<std::vector<JobState>> StateStore::Load() {
 }
 
 absl::Status StateStore::Write(const StateWrite& write) {
-  const absl::Status status = WriteInTransaction(write);
+  absl::Status status = WriteInTransaction(write);
   if (status.ok()) return status;
   // After some errors SQLite has rolled back already.
   Execute("ROLLBACK").IgnoreError();
