@@ -1,0 +1,124 @@
+"""Answers a test's questions with transformers, in one process because importing it is slow.
+
+The file `next` in the folder given holds the PATH of a question: a method of Peer and its
+arguments, between NULs. The answer goes to PATH.answer, and `answered PATH` to standard output.
+"""
+
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+
+from tests.pretrained import small_models
+
+
+def auto_class(name: str) -> type[transformers.PreTrainedModel]:
+    masked = transformers.AutoConfig.from_pretrained(name).model_type == "bert"
+    return transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
+
+
+def read_ids(path: str) -> torch.Tensor:
+    return torch.from_numpy(np.loadtxt(path, dtype=np.int64, ndmin=2))
+
+
+def join(numbers: list[int] | list[float]) -> str:
+    return " ".join(map(repr, numbers))
+
+
+class Peer:
+    def __init__(self) -> None:
+        self.name = ""
+        self.model: transformers.PreTrainedModel = None
+
+    def load(self, name: str) -> transformers.PreTrainedModel:
+        """In fp32 and without dropout."""
+        if name != self.name:
+            self.model = auto_class(name).from_pretrained(name, dtype=torch.float32).eval()
+            self.name = name
+        return self.model
+
+    def make(self, root: str, text: str) -> str:
+        small_models.make_all(Path(root), Path(text))
+        return ""
+
+    def logits(self, name: str, ids: str, output: str) -> str:
+        with torch.no_grad():
+            self.load(name)(read_ids(ids)).logits.numpy().tofile(output)
+        return ""
+
+    def greedy(self, name: str, prompt: str, count: str) -> str:
+        """A line of new ids, and their text without the end token."""
+        model = self.load(name)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+        output = model.generate(**inputs, do_sample=False, max_new_tokens=int(count))
+        ids = output[0, inputs.input_ids.shape[1] :].tolist()
+        shown = ids[:-1] if ids[-1] == tokenizer.eos_token_id else ids
+        return f"{join(ids)}\n{tokenizer.decode(shown, clean_up_tokenization_spaces=False)}"
+
+    def train(self, name: str, samples: str, steps: str, rate: str) -> str:
+        """Each step's loss and gradient norm, with a job's default optimizer."""
+        model = self.load(name)
+        self.name = ""
+        groups = [
+            {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": 0.1},
+            {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
+        ]
+        optimizer = torch.optim.AdamW(groups, lr=float(rate), betas=(0.9, 0.95), fused=True)
+        figures = []
+        for batch in read_ids(samples).chunk(int(steps)):
+            tokens, targets = batch.chunk(2, dim=1)
+            # An fp32 softmax over GPT-2's vocabulary takes the run 2e-4 away from one in fp64.
+            loss = F.cross_entropy(model(tokens).logits.flatten(0, 1).double(), targets.flatten())
+            loss.backward()
+            # Row by row, because one long fp32 sum would drift too.
+            gradients = [p.grad for p in model.parameters() if p.grad is not None]
+            norm = torch.cat([g.norm(dim=-1).flatten() for g in gradients]).double().norm()
+            torch.nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, norm.float())
+            optimizer.step()
+            optimizer.zero_grad()
+            figures += [loss.item(), norm.item()]
+        return join(figures)
+
+    def compare_export(self, folder: str, original: str, prompt: str) -> str:
+        """How far its logits are from those of the model just trained, relative to the largest."""
+        exported, report = auto_class(folder).from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True
+        )
+        assert not any(report.values()), report
+        assert type(exported) is type(self.model), type(exported)
+        ids, expected_ids = (
+            transformers.AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt").input_ids
+            for name in (folder, original)
+        )
+        assert ids.equal(expected_ids), (ids, expected_ids)
+        with torch.no_grad():
+            actual, expected = exported.eval()(ids).logits, self.model(ids).logits
+        return repr(((actual - expected).abs().max() / expected.abs().max()).item())
+
+
+def serve(folder: Path) -> None:
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    peer = Peer()
+    while True:
+        while not (folder / "next").exists():
+            time.sleep(0.02)
+        question = Path((folder / "next").read_text())
+        (folder / "next").unlink()
+        method, *arguments = question.read_bytes().decode().split("\0")
+        try:
+            question.with_suffix(".answer").write_bytes(getattr(peer, method)(*arguments).encode())
+        except Exception:
+            question.with_suffix(".error").write_bytes(traceback.format_exc().encode())
+        print(f"answered {question}", flush=True)
+
+
+if __name__ == "__main__":
+    serve(Path(sys.argv[1]))
