@@ -16,7 +16,8 @@ TEST(PublishedModelTest, Bert) { ExpectSameLogits(kBert, {kBothSplits}); }
 
 TEST(PublishedModelTest, SmolLm2) {
   ExpectSameLogits(kSmol, {kBothSplits});
-  ExpectSameGreedyText(kSmol, "<|im_start|>user\nWhat is gravity?<|im_end|>\n<|im_start|>assistant\n", 32);
+  ExpectSameGreedyText(kSmol,
+                       "<|im_start|>user\nWhat is gravity?<|im_end|>\n<|im_start|>assistant\n", 32);
 }
 
 TEST(PublishedModelTest, Gpt2) {
@@ -25,11 +26,12 @@ TEST(PublishedModelTest, Gpt2) {
 }
 
 TEST(PublishedModelTest, TenStepsFromGpt2) {
-  const std::string folder = ExpectSameTraining({.model = kGpt2,
-                      .without_dropout = "gpt2: {resid_pdrop: 0, embd_pdrop: 0, attn_pdrop: 0}",
-                      .layout = "tp: 2",
-                      .learning_rate = "3e-5",
-                      .batch_size = 1});
+  const std::string folder =
+      ExpectSameTraining({.model = kGpt2,
+                          .without_dropout = "gpt2: {resid_pdrop: 0, embd_pdrop: 0, attn_pdrop: 0}",
+                          .layout = "tp: 2",
+                          .learning_rate = "3e-5",
+                          .batch_size = 1});
   std::filesystem::remove_all(folder);  // It holds 2 GB.
 }
 

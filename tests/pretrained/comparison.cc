@@ -37,7 +37,8 @@ v1::JobSpec LocalJob(const std::string& path) {
 // The job's first samples, a line of ids each, which are also appended to `ids`.
 std::string WriteSamples(const v1::JobSpec& job, int count, bool with_targets,
                          std::vector<int64_t>& ids) {
-  const std::unique_ptr<Dataset> data = Dataset::Open(job, Split::kTrain, {.program = kCliProgram}).value();
+  const std::unique_ptr<Dataset> data =
+      Dataset::Open(job, Split::kTrain, {.program = kCliProgram}).value();
   const size_t length = job.data().sequence_length();
   std::string text;
   for (int i = 0; i < count; ++i) {
