@@ -20,8 +20,6 @@ using ::testing::HasSubstr;
 using ::testing::Not;
 using ::testing::SizeIs;
 
-constexpr int kEndless = 100'000'000;
-
 std::string Trimmed(const std::string& text) {
   return std::string(absl::StripAsciiWhitespace(text));
 }
@@ -205,8 +203,10 @@ TEST(Daemons, WorkersStartFirstAndOutliveAController) {
   cluster.AddWorkers(2, kFakeWorkerProgram);
   cluster.worker(1).AwaitOutput("waiting for the controller");
   cluster.StartController();
-  cluster.AwaitStep(cluster.Submit({.steps = kEndless, .parallelism = "dp: 2"}), 5);
-  cluster.StartController();
+  const std::string id = cluster.Submit({.steps = kEndless, .parallelism = "dp: 2"});
+  cluster.AwaitStep(id, 5);
+  cluster.RestartController();
+  EXPECT_EQ(cluster.Finish(id).state(), v1::Job::CANCELLED);
   EXPECT_EQ(cluster.AwaitEnd(cluster.Submit({.parallelism = "pp: 2"})).state(), v1::Job::SUCCEEDED);
 
   cluster.AwaitStep(cluster.Submit({.steps = kEndless, .parallelism = "dp: 2"}), 5);
@@ -241,6 +241,12 @@ TEST(Daemons, BadUsageNamesTheFlag) {
       {{kControllerProgram, listen, "--worker-timeout", "10"}, "--worker-timeout"},
       {{kFakeWorkerProgram, controller, "--device", "gpu"}, "--device"},
       {{kFakeWorkerProgram, controller, "--threads", "0"}, "--threads"},
+      {{kFakeWorkerProgram, controller, "--grace-period", "30"}, "--grace-period"},
+      {{kFakeWorkerProgram, controller, "--teardown-timeout", "0s"}, "--teardown-timeout"},
+      {{kFakeWorkerProgram, controller, "--advertise-address", "192.0.2.1"},
+       "--advertise-address: '192.0.2.1'"},
+      {{kCliProgram, "watch", "job", controller, "--reconnect-timeout", "x"},
+       "--reconnect-timeout"},
       {{kCliProgram, "status", "--controller", "nowhere"}, "--controller"},
       {{kCliProgram, "pause", controller}, "ID"},
       {{kCliProgram}, "submit"},
@@ -284,7 +290,8 @@ TEST(Daemons, AbortedAttemptIsLoggedAsStopped) {
   EXPECT_EQ(cluster.Cli({"cancel", id, "--force"}).status, 0);
   cluster.AwaitIdleWorkers(1);
   EXPECT_THAT(cluster.worker(0).err(), testing::Not(HasSubstr("aborted")));
-  EXPECT_THAT(cluster.worker(0).err(), testing::ContainsRegex("rank 0: (stopped|done)"));
+  EXPECT_THAT(cluster.worker(0).err(),
+              testing::ContainsRegex(id + ", attempt 1, rank 0, step [23]: (stopped|done)"));
 }
 
 TEST(Daemons, JobsAreListedInPages) {
@@ -298,6 +305,12 @@ TEST(Daemons, JobsAreListedInPages) {
   ASSERT_OK_AND_ASSIGN(const v1::ListJobsResponse all, cluster.client().ListJobs());
   ASSERT_THAT(all.jobs(), SizeIs(101));
   EXPECT_EQ(all.jobs(100).id(), oldest);
+
+  const std::string first = Trimmed(cluster.Cli({"status", "--page-size", "100"}).out);
+  EXPECT_THAT(first, AllOf(HasSubstr("--page-token"), Not(HasSubstr("\n" + oldest))));
+  EXPECT_THAT(
+      cluster.Cli({"status", "--page-token", first.substr(first.rfind(' ') + 1)}).out,
+      AllOf(HasSubstr(oldest), Not(HasSubstr(all.jobs(99).id())), Not(HasSubstr("--page-token"))));
 }
 
 TEST(Daemons, ErrorIsTheRealCauseAndAStuckJobCanBeCancelled) {

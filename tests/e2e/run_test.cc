@@ -19,8 +19,6 @@ using ::testing::Not;
 using ::testing::SizeIs;
 using Steps = std::vector<v1::StepMetrics>;
 
-constexpr int kEndless = 100'000'000;
-
 std::vector<std::string> RunCommand(const TinyJob& job, const std::string& metrics,
                                     const std::string& worker = kWorkerProgram) {
   std::vector<std::string> command = {kCliProgram, "run",       job.Write(), "--metrics",

@@ -11,11 +11,42 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "common/checkpoint/manifest.h"
+#include "common/checkpoint/names.h"
 #include "common/job/reader.h"
 #include "controller/cli/format.h"
 #include "gtest/gtest.h"
 
 namespace lockstep {
+namespace {
+
+constexpr const char* kLlama = R"(
+  llama: {vocab_size: 256, hidden_size: 32, intermediate_size: 64, num_hidden_layers: 2,
+          num_attention_heads: 4, num_key_value_heads: 2})";
+constexpr absl::string_view kTroubledGraph = R"(
+  graph:
+    vocab_size: 256
+    loss: head
+    blocks:
+      - {name: embed, kind: embedding, inputs: {tokens: tokens}, options: {hidden_size: 32}}
+      - {name: trouble, kind: trouble, inputs: {x: embed}, options: {hidden_size: 32, folder: %s}}
+      - {name: head, kind: lm_head, inputs: {x: trouble, targets: targets},
+         options: {hidden_size: 32}})";
+
+// Each rank's tensors as they are stored, without the header, which names the job.
+std::vector<std::string> StoredTensors(const std::string& folder) {
+  std::vector<std::string> shards;
+  const v1::Manifest manifest = ReadManifest(folder).value();
+  for (const v1::ShardFile& file : manifest.files()) {
+    const std::string bytes = ReadText(JoinPath(folder, file.name()));
+    uint64_t header = 0;
+    bytes.copy(reinterpret_cast<char*>(&header), sizeof header);
+    shards.push_back(bytes.substr(sizeof header + header));
+  }
+  return shards;
+}
+
+}  // namespace
 
 std::string TinyJob::Write() const {
   const std::string root = std::filesystem::current_path();
@@ -24,9 +55,7 @@ std::string TinyJob::Write() const {
       absl::StrFormat(R"(
 name: %s
 seed: 1
-model:
-  llama: {vocab_size: 256, hidden_size: 32, intermediate_size: 64, num_hidden_layers: 2,
-          num_attention_heads: 4, num_key_value_heads: 2}
+model: %s
 data:
   train: [{path: "%s"}]
   validation: [{path: "%s/proto/lockstep/v1/metrics.proto"}]
@@ -35,9 +64,11 @@ parallelism: {%s}
 training: {steps: %d, global_batch_size: 8, micro_batch_size: 2}
 optimizer: {%s}
 checkpoint: {%s}
+recovery: {%s}
 )",
-                      name, train.empty() ? root + "/proto/lockstep/v1/job.proto" : train, root,
-                      parallelism, steps, optimizer, checkpoint));
+                      name, trouble.empty() ? kLlama : absl::StrFormat(kTroubledGraph, trouble),
+                      train.empty() ? root + "/proto/lockstep/v1/job.proto" : train, root,
+                      parallelism, steps, optimizer, checkpoint, recovery));
 }
 
 std::vector<v1::StepMetrics> ReadMetrics(const std::string& path) {
@@ -46,6 +77,27 @@ std::vector<v1::StepMetrics> ReadMetrics(const std::string& path) {
     steps.push_back(FromJson<v1::StepMetrics>(std::string(line)));
   }
   return steps;
+}
+
+void ExpectUndisturbedResult(const v1::Job& job, TinyJob tiny) {
+  ASSERT_FALSE(job.checkpoints().empty()) << FormatJob(job);
+  const v1::Checkpoint& last = *job.checkpoints().rbegin();
+  ASSERT_EQ(last.step(), job.step()) << FormatJob(job);
+  const std::string directory = NewFolder();
+  tiny.steps = last.step();
+  tiny.checkpoint = "directory: " + directory;
+  std::vector<std::string> command = {kCliProgram, "run", "--threads", "1"};
+  if (!tiny.trouble.empty()) {
+    tiny.trouble = NewFolder();
+    command.push_back(absl::StrCat("--worker=", kTroubledWorkerProgram));
+  }
+  command.push_back(tiny.Write());
+  const Outcome undisturbed = RunProgram(command);
+  ASSERT_EQ(undisturbed.status, 0) << undisturbed.err;
+  const std::vector<std::string> expected = StoredTensors(StepFolder(directory, last.step()));
+  ASSERT_GT(expected.at(0).size(), 1000U);
+  EXPECT_TRUE(StoredTensors(last.path()) == expected) << FormatJob(job);
+  EXPECT_EQ(RunProgram({kCliProgram, "inspect", last.path()}).status, 0);
 }
 
 std::vector<std::string> EventsOf(const v1::Job& job, v1::JobEvent::Kind kind) {
@@ -69,11 +121,11 @@ HeldPort::HeldPort() : socket_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
   throw std::runtime_error("found no free port");
 }
 
-Cluster::Cluster() : address_(absl::StrCat("127.0.0.1:", HeldPort().port())) {}
+Cluster::Cluster(const std::string& host) : address_(absl::StrCat(host, ":", HeldPort().port())) {}
 
 Cluster::~Cluster() {
   if (!testing::Test::HasFailure() && std::uncaught_exceptions() == 0) return;
-  if (controller_) std::cerr << "--- controller\n" << controller_->err();
+  if (controller_) std::cerr << "--- controller\n" << earlier_logs_ << controller_->err();
   for (const Process& worker : workers_) std::cerr << "--- worker\n" << worker.err();
 }
 
@@ -85,16 +137,29 @@ void Cluster::StartController(const std::vector<std::string>& flags) {
     const int first = HeldPort().port();
     command.push_back(absl::StrCat("--rendezvous-ports=", first, "-", first + 19));
   }
-  controller_.emplace(command).AwaitOutput("Listening on");
+  controller_command_ = std::move(command);
+  RestartController();
+}
+
+void Cluster::RestartController(const std::function<void()>& outage) {
+  if (controller_) earlier_logs_ += controller_->err();
+  controller_.reset();
+  outage();
+  controller_.emplace(controller_command_).AwaitOutput("Listening on");
   client_ = std::make_unique<Client>(ParseAddress("", address_).value());
 }
 
-void Cluster::AddWorkers(int count, const std::string& program) {
-  for (int i = 0; i < count; ++i) {
-    workers_.emplace_back(std::vector<std::string>{program, "--controller", address_, "--device",
-                                                   "cpu", "--threads", "1", "--name",
-                                                   absl::StrCat("worker-", workers_.size())});
-  }
+void Cluster::AddWorkers(int count, const std::string& program,
+                         const std::vector<std::string>& flags) {
+  std::vector<std::string> command = flags;
+  command.insert(command.begin(), program);
+  for (int i = 0; i < count; ++i) AddWorker(command);
+}
+
+void Cluster::AddWorker(std::vector<std::string> command) {
+  command.insert(command.end(), {"--controller", address_, "--device", "cpu", "--threads", "1",
+                                 "--name", absl::StrCat("worker-", workers_.size())});
+  workers_.emplace_back(command);
 }
 
 void Cluster::AwaitIdleWorkers(int count) const {
@@ -144,6 +209,20 @@ v1::Job Cluster::AwaitStep(const std::string& id, int step) const {
 
 v1::Job Cluster::AwaitEnd(const std::string& id) const {
   return AwaitJob(id, [](const v1::Job&) { return false; });
+}
+
+v1::Job Cluster::AwaitRecovery(const std::string& id, int attempt) const {
+  const v1::Job job = AwaitJob(id, [attempt](const v1::Job& now) {
+    return now.attempt() > attempt && now.state() == v1::Job::RUNNING;
+  });
+  return AwaitStep(id, job.step() + 1);
+}
+
+v1::Job Cluster::Finish(const std::string& id) const {
+  // A job that is still loading would end without a save.
+  AwaitStep(id, client_->Get(id).value().step() + 1);
+  client_->Cancel(id, /*force=*/false).IgnoreError();
+  return AwaitEnd(id);
 }
 
 }  // namespace lockstep

@@ -15,7 +15,9 @@
 
 namespace lockstep {
 
-// A Llama that takes milliseconds a step, on the project's own text. The three sections are
+inline constexpr int kEndless = 100'000'000;
+
+// A Llama that takes milliseconds a step, on the project's own text. The sections are
 // the insides of YAML mappings.
 struct TinyJob {
   std::string name = "tiny";
@@ -24,6 +26,9 @@ struct TinyJob {
   std::string checkpoint;
   std::string optimizer = "learning_rate: 3e-3";
   std::string train;  // A path, to train on other text.
+  std::string recovery;
+  // A folder, for a job that needs kTroubledWorkerProgram and takes its orders from there.
+  std::string trouble;
 
   // Writes a new job file, and gives its path.
   std::string Write() const;
@@ -39,6 +44,9 @@ Message FromJson(const std::string& json) {
 }
 
 std::vector<v1::StepMetrics> ReadMetrics(const std::string& path);
+// Expects that the last checkpoint of the ended `job` holds, bit for bit, the weights and optimizer
+// state that `tiny` has at that step in a run of its own without faults.
+void ExpectUndisturbedResult(const v1::Job& job, TinyJob tiny);
 std::vector<std::string> EventsOf(const v1::Job& job, v1::JobEvent::Kind kind);
 
 // Listens on a loopback port, like a stranger's server. The port lies below the ephemeral ones, so
@@ -56,15 +64,20 @@ class HeldPort {
 
 class Cluster {
  public:
-  // Picks the controller's address, and starts nothing.
-  Cluster();
+  // Picks the controller's port, and starts nothing.
+  explicit Cluster(const std::string& host = "127.0.0.1");
   // Prints the logs if the test has failed.
   ~Cluster();
 
   // Replaces the controller if there is one. By default it gets rendezvous ports of its own.
   void StartController(const std::vector<std::string>& flags = {});
+  // Kills the controller, and after `outage` starts one with the same flags and state.
+  void RestartController(const std::function<void()>& outage = [] {});
   // Does not wait for them to join.
-  void AddWorkers(int count, const std::string& program = kWorkerProgram);
+  void AddWorkers(int count, const std::string& program = kWorkerProgram,
+                  const std::vector<std::string>& flags = {});
+  // `command` ends with a worker's program and any flags of its own.
+  void AddWorker(std::vector<std::string> command);
   // Until exactly `count` are connected, and all of them idle.
   void AwaitIdleWorkers(int count) const;
 
@@ -73,6 +86,9 @@ class Cluster {
   Process& controller() { return *controller_; }
   // The one named `worker-INDEX`.
   Process& worker(int index) { return workers_[index]; }
+  Process& worker(const std::string& name) {
+    return worker(std::stoi(name.substr(name.find('-') + 1)));
+  }
 
   // The `lockstep` command, pointed at this controller.
   Outcome Cli(std::vector<std::string> arguments) const;
@@ -86,10 +102,16 @@ class Cluster {
                    const std::function<bool(const v1::Job&)>& condition) const;
   v1::Job AwaitStep(const std::string& id, int step) const;
   v1::Job AwaitEnd(const std::string& id) const;
+  // The job once an attempt after `attempt` has finished a step.
+  v1::Job AwaitRecovery(const std::string& id, int attempt) const;
+  // Cancels the job, which saves.
+  v1::Job Finish(const std::string& id) const;
 
  private:
   std::string address_;
   std::string state_dir_ = NewFolder() + "/state";
+  std::vector<std::string> controller_command_;
+  std::string earlier_logs_;
   std::unique_ptr<Client> client_;
   std::optional<Process> controller_;
   std::deque<Process> workers_;

@@ -17,6 +17,8 @@ inline constexpr const char* kControllerProgram = "tests/support/bin/lockstep-co
 inline constexpr const char* kWorkerProgram = "tests/support/bin/lockstep-worker";
 // See fake_worker.cc.
 inline constexpr const char* kFakeWorkerProgram = "tests/support/fake_worker";
+// See troubled_worker.cc.
+inline constexpr const char* kTroubledWorkerProgram = "tests/support/troubled_worker";
 
 // Empty if there is no such file.
 std::string ReadText(const std::string& path);
@@ -45,6 +47,7 @@ class Process {
 
   // Waits until either output holds `text`.
   void AwaitOutput(const std::string& text) const;
+  bool running() const { return !child_->Wait(absl::ZeroDuration()); }
   Outcome Finish();
 
  private:
