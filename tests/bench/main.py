@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from types import ModuleType
 
-from tests.bench import checkpoint, memory, pipeline, speed, tokenizer
+from tests.bench import checkpoint, controller, memory, pipeline, recovery, speed, tokenizer
 from tests.bench.harness import CORES, ROOT, Bench, BenchError, dev
 
 # A suite is a module with `run(bench)`. The first line of its docstring goes into the help.
@@ -20,6 +20,8 @@ SUITES: dict[str, ModuleType] = {
     "pipeline": pipeline,
     "checkpoint": checkpoint,
     "tokenizer": tokenizer,
+    "recovery": recovery,
+    "controller": controller,
 }
 WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
 DEFAULT_WORKLOADS = {"cpu": ["tiny", "small"], "cuda": ["1b"]}
