@@ -147,12 +147,7 @@ absl::StatusOr<std::string> Runtime::Apply(Event event) {
   const absl::Time now = start_time_ + absl::FromChrono(std::chrono::steady_clock::now() - start_);
   Effects effects = controller_.Apply(std::move(event), now);
   for (StorageTask& task : effects.storage) storage_.Submit(std::move(task));
-  for (auto& [id, assignment] : effects.assignments) {
-    if (connections_.contains(id)) connections_[id]->Send(std::move(assignment));
-  }
-  for (const ConnectionId id : effects.disconnects) {
-    if (connections_.contains(id)) connections_[id]->Cancel();
-  }
+  outbox_.Post(effects);
   for (const std::string& id : effects.changed_jobs) {
     const Job* job = controller_.FindJob(id);
     if (job != nullptr && observer_) observer_(job->record());
@@ -171,20 +166,15 @@ absl::StatusOr<std::string> Runtime::Apply(Event event) {
   return std::move(effects.answer);
 }
 
-ConnectionId Runtime::Attach(WorkerConnection& connection) {
-  const std::scoped_lock lock(mutex_);
-  connections_[++last_connection_] = &connection;
-  return last_connection_;
-}
+ConnectionId Runtime::Attach(WorkerConnection& connection) { return outbox_.Attach(connection); }
 
 void Runtime::Report(ConnectionId connection, v1::WorkerReport report) {
   Post(event::Report{connection, std::move(report)});
 }
 
 void Runtime::Detach(ConnectionId connection) {
-  const std::scoped_lock lock(mutex_);
-  connections_.erase(connection);
-  Apply(event::Disconnected{connection}).IgnoreError();
+  outbox_.Detach(connection);
+  Post(event::Disconnected{connection});
 }
 
 absl::StatusOr<v1::Job> Runtime::Describe(const std::string& id,

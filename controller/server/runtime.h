@@ -13,21 +13,13 @@
 #include <thread>
 
 #include "controller/core/controller.h"
+#include "controller/server/outbox.h"
 #include "controller/server/storage.h"
 #include "lockstep/v1/controller.pb.h"
 
 namespace lockstep {
 
 class StateStore;
-
-// The controller's end of a worker's stream. Neither call may block or call the runtime.
-class WorkerConnection {
- public:
-  virtual ~WorkerConnection() = default;
-
-  virtual void Send(v1::Assignment assignment) = 0;
-  virtual void Cancel() = 0;
-};
 
 class Runtime {
  public:
@@ -93,8 +85,7 @@ class Runtime {
   std::mutex mutex_;
   Controller controller_;
   bool frozen_ = false;
-  ConnectionId last_connection_ = 0;
-  std::map<ConnectionId, WorkerConnection*> connections_;
+  Outbox outbox_;
   std::multimap<std::string, Watcher*> watchers_;  // By job.
   std::function<void(const v1::Job&)> observer_;
 

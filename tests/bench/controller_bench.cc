@@ -13,6 +13,7 @@
 #include <cstdlib>
 #include <deque>
 #include <iostream>
+#include <map>
 #include <mutex>
 #include <vector>
 
@@ -23,6 +24,7 @@
 #include "grpcpp/create_channel.h"
 #include "lockstep/v1/controller.grpc.pb.h"
 #include "lockstep/v1/worker.grpc.pb.h"
+#include "worker/daemon/pacing.h"
 
 namespace lockstep {
 namespace {
@@ -62,7 +64,16 @@ class SimulatedWorker final : public grpc::ClientBidiReactor<v1::WorkerReport, v
     StartCall();
   }
 
-  // A step's time has passed. Steps are shorter than heartbeats, so this stands for those too.
+  // When, within each step's time, it reports. A job's ranks end their steps together, and hold the
+  // news back as real workers do. Jobs know nothing of one another's timing.
+  absl::Duration Phase(absl::Duration step) {
+    const std::scoped_lock lock(mutex_);
+    const auto thousandths = std::hash<std::string>()(report_.attempt().job_id()) % 1000;
+    const auto delay = ReportDelay(rank_, ranks_, absl::ToChronoNanoseconds(step));
+    return (step * thousandths / 1000 + absl::FromChrono(delay)) % step;
+  }
+
+  // A step's time has passed. Heartbeats come no more often, so this stands for those too.
   void Tick() {
     const std::scoped_lock lock(mutex_);
     if (report_.has_attempt() && step_ < report_.attempt().heard().granted_step()) {
@@ -104,7 +115,10 @@ class SimulatedWorker final : public grpc::ClientBidiReactor<v1::WorkerReport, v
     auto& steps = *attempt.mutable_steps();
     steps.erase(steps.begin(), std::ranges::upper_bound(steps, assignment.acknowledged_step(), {},
                                                         &v1::StepMetrics::step));
-    if (is_new) Send();
+    if (!is_new) return;
+    rank_ = assignment.spec().rank();
+    ranks_ = assignment.spec().job().parallelism().dp();
+    Send();
   }
 
   void Send() {
@@ -121,6 +135,8 @@ class SimulatedWorker final : public grpc::ClientBidiReactor<v1::WorkerReport, v
   std::mutex mutex_;
   v1::WorkerReport report_;
   v1::WorkerReport outgoing_;
+  int rank_ = 0;
+  int ranks_ = 1;
   int step_ = 0;
   bool writing_ = false;
   bool has_news_ = false;
@@ -189,10 +205,13 @@ void Measure(v1::ControllerService::Stub& stub, const std::vector<std::string>& 
   setrlimit(RLIMIT_NOFILE, &files);
   std::deque<SimulatedWorker> workers;
   for (int i = 0; i < count; ++i) workers.emplace_back(address, i);
-  // Ranks finish a step together, so their reports come in bursts.
-  for (absl::Time due = absl::Now() + step;; due += step) {
-    absl::SleepFor(due - absl::Now());
-    for (SimulatedWorker& worker : workers) worker.Tick();
+  for (absl::Time start = absl::Now();; start += step) {
+    std::multimap<absl::Duration, SimulatedWorker*> order;
+    for (SimulatedWorker& worker : workers) order.emplace(worker.Phase(step), &worker);
+    for (const auto& [phase, worker] : order) {
+      absl::SleepFor(start + phase - absl::Now());
+      worker->Tick();
+    }
   }
 }
 

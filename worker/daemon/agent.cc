@@ -6,6 +6,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/log.h"
+#include "worker/daemon/pacing.h"
 
 namespace lockstep {
 namespace {
@@ -45,8 +46,8 @@ void Agent::UpdateReport(Change change) {
   Announce();
 }
 
-void Agent::Announce() {
-  has_news_ = true;
+void Agent::Announce(Clock::duration delay) {
+  news_due_ = std::min(news_due_, Clock::now() + delay);
   news_.notify_all();
 }
 
@@ -58,6 +59,8 @@ absl::Status Agent::Run() {
     const v1::AttemptSpec spec = assignment_.spec();
     report_.mutable_attempt()->set_job_id(spec.job_id());
     report_.mutable_attempt()->set_attempt(spec.attempt());
+    const v1::ParallelismSpec& layout = spec.job().parallelism();
+    ranks_ = std::max(1, layout.tp() * layout.dp() * layout.pp());
     rank_ = spec.rank();
     step_ = 0;
     wanted_ = true;
@@ -211,7 +214,7 @@ void Agent::EndAttempt(std::unique_lock<std::mutex>& lock, bool abort) {
 
 v1::WorkerReport Agent::Report() {
   std::unique_lock lock(mutex_);
-  has_news_ = false;
+  news_due_ = kNever;
   v1::WorkerReport report = report_;
   const std::shared_ptr<Attempt> attempt = attempt_;
   lock.unlock();
@@ -224,8 +227,10 @@ v1::WorkerReport Agent::Report() {
 
 bool Agent::AwaitNews(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  news_.wait_for(lock, stop, std::chrono::milliseconds(assignment_.heartbeat_ms()),
-                 [this] { return has_news_; });
+  Clock::time_point due = Clock::now() + std::chrono::milliseconds(assignment_.heartbeat_ms());
+  do {
+    due = std::min(due, news_due_);
+  } while (news_.wait_until(lock, stop, due, [&] { return news_due_ < due; }));
   return !stop.stop_requested();
 }
 
@@ -250,7 +255,9 @@ void Agent::ReportReady() {
 }
 
 void Agent::ReportStep(const v1::StepMetrics& metrics) {
-  UpdateReport([&](v1::AttemptReport& report) { *report.add_steps() = metrics; });
+  const std::scoped_lock lock(mutex_);
+  *report_.mutable_attempt()->add_steps() = metrics;
+  Announce(ReportDelay(rank_, ranks_, Clock::now() - step_start_));
 }
 
 void Agent::ReportSave(const v1::SaveResult& result) {
@@ -273,6 +280,7 @@ std::optional<StepOrder> Agent::AwaitGrant(int step) {
   orders_.wait(lock, [&] { return !wanted_ || step <= assignment_.granted_step(); });
   if (!wanted_) return std::nullopt;
   step_ = step;
+  step_start_ = Clock::now();
   return StepOrder{.evaluate = absl::c_linear_search(assignment_.evaluate_steps(), step),
                    .save = absl::c_linear_search(assignment_.save_steps(), step)};
 }

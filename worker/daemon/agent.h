@@ -73,7 +73,7 @@ class Agent final : private AttemptLink {
   void UpdateReport(Change change);
 
   // The rest need `mutex_`.
-  void Announce();
+  void Announce(Clock::duration delay = {});
   void Acknowledge();
   void UpdateDraining();
   // Releases `lock`.
@@ -91,8 +91,10 @@ class Agent final : private AttemptLink {
   // Shared, so that it can be asked and aborted without the lock, which would hold up reports.
   std::shared_ptr<Attempt> attempt_;
   int rank_ = 0;
+  int ranks_ = 1;
   int step_ = 0;  // The last that was begun.
-  bool has_news_ = false;
+  Clock::time_point step_start_;
+  Clock::time_point news_due_ = kNever;
   bool connected_ = false;
   bool wanted_ = false;  // The controller still wants the attempt in `report_`.
   bool stopping_ = false;
