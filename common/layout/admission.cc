@@ -28,20 +28,17 @@ std::string Shortfall(const MemoryUse& use, const Hardware& hardware) {
                       "), and a worker has ", FormatBytes(hardware.memory_bytes));
 }
 
-std::optional<Estimate> Fastest(const v1::JobSpec& job, const Hardware& hardware, int workers) {
-  for (const double share : {kComfortableShare, 1.0}) {
-    Hardware smaller = hardware;
-    smaller.memory_bytes *= share;
-    const std::vector<Estimate> layouts = FastestLayouts(job, smaller, workers, 1);
-    if (!layouts.empty()) return layouts.front();
-  }
-  return std::nullopt;
+std::optional<Estimate> Fastest(const v1::JobSpec& job, Hardware hardware, int workers,
+                                double share_of_memory) {
+  hardware.memory_bytes *= share_of_memory;
+  const std::vector<Estimate> layouts = FastestLayouts(job, hardware, workers, 1);
+  return layouts.empty() ? std::nullopt : std::optional(layouts.front());
 }
 
 std::string Advice(const v1::JobSpec& job, const Hardware& hardware, int workers) {
   const v1::JobSpec open = WithOpenChoices(job);
   for (; workers <= Mesh::kMaxSize; workers *= 2) {
-    if (const std::optional<Estimate> best = Fastest(open, hardware, workers)) {
+    if (const std::optional<Estimate> best = Fastest(open, hardware, workers, 1)) {
       return absl::StrCat("It would fit on ", Workers(best->choice.workers()),
                           " with that much each, in ", FormatBytes(best->memory.total()), ", as ",
                           ToString(best->choice));
@@ -57,7 +54,8 @@ absl::StatusOr<v1::JobSpec> Choose(const v1::JobSpec& job, const Pool& pool) {
         "parallelism.auto: no worker is connected to choose a layout for; start the workers first");
   }
   const Hardware hardware = pool.hardware(pool.workers);
-  const std::optional<Estimate> best = Fastest(job, hardware, pool.workers);
+  std::optional<Estimate> best = Fastest(job, hardware, pool.workers, kComfortableShare);
+  if (!best) best = Fastest(job, hardware, pool.workers, 1);
   if (!best) return Refusal(ExplainNoFit(job, hardware, pool.workers));
   return ResolveJob(WithChoice(job, best->choice));
 }

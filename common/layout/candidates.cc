@@ -12,6 +12,7 @@ namespace {
 
 // Of the meshes, those that use the most workers are kept.
 constexpr size_t kMaxMeshes = 384;
+constexpr int kMaxPipeline = 128;
 constexpr int kMaxChunks = 4;
 constexpr int kMaxMicroBatch = 256;
 
@@ -40,7 +41,7 @@ std::vector<Layout> Meshes(const v1::JobSpec& job, const TransformerSize& model,
       spec.has_dp(), spec.dp(), Divisors(batch / std::max(1, job.training().micro_batch_size())));
   const std::vector<int> spreads =
       Options(spec.has_ep(), spec.ep(), Divisors(std::max(1, static_cast<int>(model.experts))));
-  const int last_pp = spec.has_pp() ? spec.pp() : std::min(model.layers, PipelineShape::kMaxStages);
+  const int last_pp = spec.has_pp() ? spec.pp() : std::min(model.layers, kMaxPipeline);
 
   std::vector<Layout> meshes;
   for (const int tp : Options(spec.has_tp(), spec.tp(), Divisors(static_cast<int>(model.heads)))) {

@@ -195,11 +195,17 @@ absl::StatusOr<Estimate> Estimator::Of(const Choice& choice, Detail detail) {
   for (int s = 0; s < shape.stages(); ++s) {
     Share& rank = ranks[shape.RankOfStage(s)];
     rank.blocks.Add(stages[s]);
-    // A microbatch is alive on all of a rank's stages when it reaches the last.
-    rank.activations += stages[s].kept_bytes;
     if (s == 0 || shape.RankOfStage(s - 1) == shape.RankOfStage(s)) continue;
     ++rank.transfers;
     ++ranks[shape.RankOfStage(s - 1)].transfers;
+  }
+  for (int rank = 0; rank < shape.pp; ++rank) {
+    // Until the first microbatch returns, a rank starts one for each rank from it onwards. With
+    // chunks, not all of those have reached every chunk.
+    const int started = std::min(shape.microbatches, shape.pp - rank);
+    const double alive =
+        shape.slices > 1 ? 1 : std::max(1.0, started * (shape.chunks > 1 ? 0.75 : 1));
+    ranks[rank].activations = alive * ranks[rank].blocks.kept_bytes;
   }
   const int first = shape.RankOfStage(placement->front());
   const bool tied_apart = workload_.model.tied && first != shape.RankOfStage(placement->back());

@@ -14,6 +14,7 @@ namespace lockstep {
 namespace {
 
 // In the estimator's units. A bound on work, not on time, keeps the result repeatable.
+constexpr int64_t kWorkForOne = 5'000'000;
 constexpr int64_t kMaxWork = 30'000'000;
 constexpr int64_t kResolveWork = 2000;
 
@@ -24,13 +25,15 @@ class BestFirst {
   using Score = double (*)(const Estimate&);
 
   BestFirst(const v1::JobSpec& job, const Hardware& hardware, int workers, double memory_bytes,
-            Score score)
+            Score score, int count = 1)
       : job_(job),
+        budget_(std::min(kMaxWork, count * kWorkForOne)),
         estimator_(job, hardware),
         choices_(Candidates(job, workers)),
         memory_bytes_(memory_bytes),
         score_(score) {
     for (size_t index = 0; index < choices_.size(); ++index) Queue(index, Detail::kAverage);
+    budget_ += estimator_.work();
   }
 
   std::optional<Estimate> Next(const std::function<bool(const Choice&)>& wanted) {
@@ -40,9 +43,9 @@ class BestFirst {
       const Choice& choice = choices_[index];
       if (!wanted(choice)) continue;
       if (detail == Detail::kSimulated) {
-        resolved_ += kResolveWork;
+        budget_ -= kResolveWork;
         if (ResolveJob(WithChoice(job_, choice)).ok()) return estimator_.Of(choice).value();
-      } else if (estimator_.work() + resolved_ < kMaxWork) {
+      } else if (estimator_.work() < budget_) {
         Queue(index, detail == Detail::kAverage ? Detail::kPlaced : Detail::kSimulated);
       }
     }
@@ -60,12 +63,12 @@ class BestFirst {
   }
 
   const v1::JobSpec& job_;
+  int64_t budget_;
   Estimator estimator_;
   std::vector<Choice> choices_;
   double memory_bytes_;
   Score score_;
   std::priority_queue<Entry, std::vector<Entry>, std::greater<>> queue_;
-  int64_t resolved_ = 0;
 };
 
 auto KindOf(const Choice& choice) {
@@ -76,8 +79,9 @@ auto KindOf(const Choice& choice) {
 
 std::vector<Estimate> FastestLayouts(const v1::JobSpec& job, const Hardware& hardware, int workers,
                                      int count) {
-  BestFirst search(job, hardware, workers, hardware.memory_bytes,
-                   [](const Estimate& estimate) { return estimate.step_seconds; });
+  BestFirst search(
+      job, hardware, workers, hardware.memory_bytes,
+      [](const Estimate& estimate) { return estimate.step_seconds; }, count);
   std::vector<Estimate> layouts;
   std::set<decltype(KindOf({}))> listed;
   bool filled = false;

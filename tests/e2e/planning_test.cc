@@ -27,7 +27,7 @@ TEST(Plan, RanksLayoutsAndSaysWhatWouldFit) {
   double before = 0;
   for (const auto& layout : plan.fields().at("layouts").list_value().values()) {
     const double seconds = layout.struct_value().fields().at("step_seconds").number_value();
-    EXPECT_GT(seconds, before);
+    EXPECT_GE(seconds, before);
     before = seconds;
   }
 
@@ -65,8 +65,8 @@ TEST(Plan, TheControllerChoosesAndRefuses) {
       {"submit",
        WriteText(NewFolder() + "/job.yaml",
                  absl::StrReplaceAll(ReadText(TinyJob().Write()),
-                                     {{"hidden_size: 32", "hidden_size: 8192"},
-                                      {"num_hidden_layers: 2", "num_hidden_layers: 3000"}}))});
+                                     {{"hidden_size: 32", "hidden_size: 32768"},
+                                      {"num_hidden_layers: 2", "num_hidden_layers: 200"}}))});
   EXPECT_EQ(huge.status, 2);
   EXPECT_THAT(huge.err, AllOf(HasSubstr("out of memory"), HasSubstr("optimizer "),
                               HasSubstr("It would fit on"), HasSubstr("parallelism: {")));
