@@ -1,13 +1,23 @@
-"""Prints how many test cases passed and how many failed, from the test.xml files under a folder."""
+"""Prints how many test cases passed and how many failed, from a Bazel run's build event file."""
 
+import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import unquote, urlparse
 from xml.etree import ElementTree
 
 
-def count(folder: Path) -> tuple[int, int]:
+def reports(events: Path) -> Iterator[Path]:
+    for line in events.read_text().splitlines():
+        for output in json.loads(line).get("testResult", {}).get("testActionOutput", []):
+            if output["name"] == "test.xml":
+                yield Path(unquote(urlparse(output["uri"]).path))
+
+
+def count(events: Path) -> tuple[int, int]:
     passed = failed = 0
-    for report in folder.glob("**/test.xml"):
+    for report in reports(events):
         try:
             cases = list(ElementTree.parse(report).iter("testcase"))
         except ElementTree.ParseError:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from types import ModuleType
 
-from tests.bench import checkpoint, controller, memory, pipeline, recovery, speed, tokenizer
+from tests.bench import checkpoint, controller, memory, pipeline, plan, recovery, speed, tokenizer
 from tests.bench.harness import CORES, ROOT, Bench, BenchError, dev
 
 # A suite is a module with `run(bench)`. The first line of its docstring goes into the help.
@@ -22,6 +22,7 @@ SUITES: dict[str, ModuleType] = {
     "tokenizer": tokenizer,
     "recovery": recovery,
     "controller": controller,
+    "plan": plan,
 }
 WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
 DEFAULT_WORKLOADS = {"cpu": ["tiny", "small"], "cuda": ["1b"]}
@@ -65,7 +66,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--workloads",
         type=subset_of(WORKLOADS),
-        help="for speed and pipeline (default: tiny,small; with --device cuda, 1b)",
+        help="for speed, pipeline and plan (default: tiny,small; with --device cuda, 1b)",
     )
     parser.add_argument(
         "--modes",
