@@ -8,6 +8,9 @@
 #include <array>
 #include <future>
 #include <latch>
+#include <optional>
+#include <string_view>
+#include <utility>
 
 #include "ATen/ops/ones.h"
 #include "ATen/ops/zeros.h"
@@ -97,6 +100,7 @@ struct Outcome {
 };
 
 Outcome RunOnStandIns(const v1::JobSpec& job, const std::string& checkpoint = "",
+                      CpuTransport transport = CpuTransport::kAuto,
                       const BlockRegistry& registry = BuiltInBlocks()) {
   const std::string host = "127.0.0.1";
   const int ranks = JobMesh(job).size();
@@ -120,7 +124,8 @@ Outcome RunOnStandIns(const v1::JobSpec& job, const std::string& checkpoint = ""
   for (int rank = 0; rank < ranks; ++rank) {
     spec.set_rank(rank);
     engines.push_back(NewTorchEngine(
-        OnStandIn(UnderNcclRules(NewCpuBackend(host), referee, rank), rank), registry, {}));
+        OnStandIn(UnderNcclRules(NewCpuBackend(host, transport), referee, rank), rank), registry,
+        {}));
     attempts.push_back(engines.back()->NewAttempt(spec));
     links.push_back(
         std::make_unique<Link>(job.training().steps(), StandInDevice(rank), listening, finished));
@@ -233,7 +238,8 @@ TEST_P(Jobs, TrainSaveAndResumeAsOnACpuWithoutWaitingForTheDevice) {
   const Outcome first = RunOnStandIns(until(4));
   ASSERT_EQ(first.failures, "");
   ExpectSteady(first);
-  const Outcome resumed = RunOnStandIns(until(5), first.checkpoint);
+  // Over the other transport, so that whole jobs run on both.
+  const Outcome resumed = RunOnStandIns(until(5), first.checkpoint, CpuTransport::kGloo);
   ASSERT_EQ(resumed.failures, "");
 
   std::vector<v1::StepMetrics> steps = first.steps;
@@ -253,7 +259,7 @@ Outcome RunWithLayer(const Layer& layer) {
     {name: embed, kind: embedding, inputs: {tokens: tokens}, options: {hidden_size: 8}},
     {name: probe, kind: probe, inputs: {x: embed}},
     {name: head, kind: lm_head, inputs: {x: probe, targets: targets}, options: {hidden_size: 8}}]}})";
-  return RunOnStandIns(JobUntil(4, model, {}), "", registry);
+  return RunOnStandIns(JobUntil(4, model, {}), "", CpuTransport::kAuto, registry);
 }
 
 TEST(StandIn, FailsAJobThatMixesDevices) {
