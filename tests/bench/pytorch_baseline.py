@@ -184,8 +184,11 @@ def roof(w: Workload, device: torch.device, dtype: torch.dtype) -> dict[str, Any
         )
 
     def rate(product: Callable[[], object]) -> float:
-        seconds = timeit.repeat(lambda: (product(), finish(device)), number=1, repeat=4)
-        return 2.0 * size**3 / min(seconds)
+        def once() -> None:
+            product()
+            finish(device)
+
+        return 2.0 * size**3 / min(timeit.repeat(once, number=1, repeat=4))
 
     flops = {name: rate(product) for name, product in products.items()}
     return {
