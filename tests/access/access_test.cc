@@ -135,13 +135,15 @@ Words ListeningHosts(pid_t pid) {
 
 TEST_F(AccessTest, EverythingListensOnLoopbackByDefault) {
   Serve({});
-  for (int i = 0; i < 2; ++i) Work({}, kWorkerProgram);
+  Work({}, kWorkerProgram);
+  // With the same address, the two would use shared memory instead of Gloo.
+  Work({"--advertise-address", "127.0.0.2"}, kWorkerProgram);
   ASSERT_THAT(Cli({"submit", TinyJob{.steps = 1'000'000, .parallelism = "dp: 2"}.Write()}),
               Exits(0, "job-"));
   const Client client = Connect();
   Await([&] { return client.ListJobs()->jobs(0).step() > 0; }, [&] { return controller_->err(); });
 
-  const auto loopback = testing::AnyOf("0100007F", "0000000000000000FFFF00000100007F");
+  const auto loopback = testing::AnyOf("0100007F", "0200007F", "0000000000000000FFFF00000100007F");
   EXPECT_THAT(ListeningHosts(controller_->pid()), AllOf(Not(SizeIs(0)), Each(loopback)));
   // The store, and Gloo in each.
   EXPECT_THAT(ListeningHosts(workers_[0].pid()) + ListeningHosts(workers_[1].pid()),

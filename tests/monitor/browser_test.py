@@ -75,6 +75,17 @@ class BrowserTest(ClusterTest):
         page.value("location.hash = 'job-0'")
         page.await_text("#nothing", "There is no job job-0")
 
+    def test_many_ranks_become_squares(self):
+        self.serve("--worker-timeout=60s")
+        self.work(36)
+        training = {"steps": 3, "global_batch_size": 18, "micro_batch_size": 1}
+        self.cli("watch", self.submit(parallelism={"tp": 2, "dp": 9, "pp": 2}, training=training))
+        self.page.call("Page.navigate", url=self.url)
+        wait_for(lambda: len(self.page.texts(".stage .replica .cell")) == 36)
+        self.assertEqual(self.page.texts(".stage > small"), ["pp 0", "pp 1"])
+        self.assertEqual(len(self.page.texts(".replica")), 18)
+        self.keep_screenshot("many-ranks")
+
     def test_the_token_is_the_password(self):
         token = "reader-0123456789abcdef"
         self.serve("--read-token-file", self.write("token", token))
