@@ -13,3 +13,5 @@ lint:
   ignore:
     # The standard health service, whose names are not ours to choose.
     - proto/grpc
+    # TensorBoard's format, which is no API of ours and has no versions.
+    - proto/tensorboard

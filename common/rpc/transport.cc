@@ -79,7 +79,7 @@ std::shared_ptr<grpc::ServerCredentials> ToGrpc(const ServerCredentials& credent
   return grpc::SslServerCredentials(options);
 }
 
-std::string_view View(grpc::string_ref text) { return {text.data(), text.size()}; }
+std::string_view View(const grpc::string_ref& text) { return {text.data(), text.size()}; }
 
 }  // namespace
 

@@ -275,7 +275,7 @@ TEST_F(AccessTest, ExplainsAFailedHandshake) {
 TEST_F(AccessTest, RefusesBadSecretsAtTheStart) {
   const Authority authority;
   const Words tls = authority.IssueServer();
-  const std::string key = tls[3];
+  const std::string& key = tls[3];
   const std::vector<std::pair<Words, std::string>> cases = {
       {TokenFlag("short"), "a token has 16 to"},
       {TokenFlag("a token that has some spaces"), "no spaces"},
