@@ -97,19 +97,24 @@ class Survey {
     RETURN_IF_ERROR(Count());
     RETURN_IF_ERROR(policy_.Check(path, use_.written));
     std::error_code error;
-    for (const fs::path& companion : Companions(path)) {
-      if (fs::is_symlink(companion, error)) RETURN_IF_ERROR(policy_.CheckRead(companion));
+    const bool is_folder = fs::is_directory(path, error);
+    // Plain files too: what lies beside an allowed folder, or beside a link into one, is outside.
+    for (const fs::path& companion : Companions(path, is_folder)) {
+      if (fs::exists(fs::symlink_status(companion, error))) {
+        RETURN_IF_ERROR(policy_.CheckRead(companion));
+      }
     }
-    if (fs::is_directory(path, error) && seen_folders_.insert(fs::canonical(path, error)).second) {
+    if (is_folder && seen_folders_.insert(fs::canonical(path, error)).second) {
       folders_.push_back(path);
     }
     return absl::OkStatus();
   }
 
   // What is read along with `file`: a tokenizer's settings, or the halves of a Megatron dataset.
-  std::vector<fs::path> Companions(const fs::path& file) const {
+  std::vector<fs::path> Companions(const fs::path& file, bool is_folder) const {
     std::vector<fs::path> companions;
     if (use_.field == "data.tokenizer") {
+      if (is_folder) return companions;  // Its settings are inside it.
       for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "config.json",
                                "generation_config.json"}) {
         companions.push_back(file.parent_path() / name);
@@ -117,7 +122,7 @@ class Survey {
     } else if (!use_.written) {
       for (const char* extension : {".bin", ".idx"}) {
         companions.push_back(fs::path(file).concat(extension));
-        companions.push_back(fs::path(file).replace_extension(extension));
+        if (!is_folder) companions.push_back(fs::path(file).replace_extension(extension));
       }
     }
     return companions;

@@ -146,6 +146,23 @@ TEST_F(PathPolicyTest, ChecksTheSettingsBesideATokenizer) {
   EXPECT_THAT(CheckJobPaths(job, policy_), FailsWith(HasSubstr("tokenizer_config.json")));
 }
 
+TEST_F(PathPolicyTest, ChecksPlainCompanionsThatLieOutside) {
+  // An empty folder's name is also tried as a Megatron prefix.
+  Touch("runs.idx");
+  EXPECT_THAT(TrainOn("runs"), FailsWith(HasSubstr("runs.idx")));
+  Link("private/set.idx", At("data/a.txt"));
+  Touch("private/set.bin");
+  EXPECT_THAT(TrainOn("private/set.idx"), FailsWith(HasSubstr("set.bin")));
+
+  Touch("config.json");
+  Link("tokenizer.json", At("data/a.txt"));
+  v1::JobSpec job;
+  job.mutable_data()->set_tokenizer(At("tokenizer.json"));
+  EXPECT_THAT(CheckJobPaths(job, policy_), FailsWith(HasSubstr("config.json")));
+  job.mutable_data()->set_tokenizer(At("data"));
+  EXPECT_OK(CheckJobPaths(job, policy_));
+}
+
 TEST_F(PathPolicyTest, ChecksEachFieldForWhatIsDoneWithIt) {
   using Field = std::string* (*)(v1::JobSpec&);
   const std::vector<std::tuple<std::string, bool, Field>> fields = {
