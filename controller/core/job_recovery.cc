@@ -164,7 +164,8 @@ bool Job::EndInstead(const std::string& cause, Turn& turn) {
     DropAttempt(/*cleanly=*/false, turn);
     Advance(turn);
   } else if (state_.cancelling()) {
-    End(v1::Job::CANCELLED, absl::StrCat("stopped without a save: ", cause), turn);
+    const bool saved = saved_step_ > 0 && saved_step_ >= record_.step();
+    End(v1::Job::CANCELLED, saved ? "" : absl::StrCat("stopped without a save: ", cause), turn);
   }
   return !attempt_;
 }

@@ -24,6 +24,7 @@ void Job::UpdateState(Turn& turn) {
   } else if (record_.state() != v1::Job::PAUSED) {
     AddEvent(record_, v1::JobEvent::KIND_PAUSED, absl::StrCat("paused at step ", record_.step()),
              turn);
+    turn.urgent_jobs.insert(record_.id());  // Or the next controller would show it as running.
   }
   record_.set_state(state);
 }

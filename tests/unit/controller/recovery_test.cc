@@ -348,6 +348,24 @@ TEST(ControllerRestart, KeepsTheQueuePausesAndRequestIds) {
   EXPECT_EQ(rig.workers[2].assignment.spec().job_id(), "z");
 }
 
+TEST(ControllerRestart, PausedJobWhoseWorkerDiedStaysPausedAndCancelsWithoutAnError) {
+  Rig rig;
+  rig.AddWorkers(1);
+  const std::string id = rig.Submit(MakeJob("", 20, kSaving));
+  rig.Train(1);
+  ASSERT_OK(rig.Command(id, Verb::kPause));
+  rig.Train(10);
+  rig.RestartController();
+  rig.workers.clear();
+  rig.Settle();
+  EXPECT_EQ(rig.job(id).state(), v1::Job::PAUSED);
+  ASSERT_OK(rig.Command(id, Verb::kCancel));
+  rig.Wait(absl::Seconds(13));
+  EXPECT_EQ(rig.job(id).state(), v1::Job::CANCELLED);
+  EXPECT_THAT(rig.on_disk, ElementsAre(rig.job(id).step()));
+  EXPECT_EQ(rig.job(id).error(), "");
+}
+
 TEST(ControllerRestart, WorkerThatDiedMeanwhileCostsOneRestart) {
   Rig rig;
   rig.AddWorkers(3);
