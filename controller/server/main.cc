@@ -1,6 +1,4 @@
 // lockstep-controller: queues jobs, gives them workers, and steers them step by step.
-#include <sys/resource.h>
-
 #include <iostream>
 #include <string>
 #include <utility>
@@ -11,6 +9,7 @@
 #include "absl/synchronization/notification.h"
 #include "common/access/flags.h"
 #include "common/base/command_line.h"
+#include "common/base/file_limit.h"
 #include "common/base/log.h"
 #include "common/base/signals.h"
 #include "common/base/status_macros.h"
@@ -84,14 +83,6 @@ absl::StatusOr<PathPolicy> LoadPathPolicy(const Flags& flags) {
   return flags.paths.Load(private_paths);
 }
 
-// Each worker holds a connection, and the usual soft limit is 1,024 open files.
-void RaiseFileLimit() {
-  rlimit limit = {};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 absl::Status Serve(const Flags& flags) {
   ASSIGN_OR_RETURN(const ControllerOptions options, ParseOptions(flags));
   ASSIGN_OR_RETURN(const ServerCredentials credentials, flags.access.Load());
@@ -99,7 +90,7 @@ absl::Status Serve(const Flags& flags) {
   ASSIGN_OR_RETURN(const PathPolicy paths, LoadPathPolicy(flags));
   BlockStopSignals();
   IgnoreWriteSignals();
-  RaiseFileLimit();
+  RaiseFileLimit();  // Each worker holds a connection.
   Runtime runtime(options, flags.quiet);
   if (!flags.state_dir.empty()) {
     const absl::Status opened = runtime.OpenState(flags.state_dir);

@@ -16,6 +16,7 @@
 #include "absl/time/clock.h"
 #include "common/access/flags.h"
 #include "common/base/command_line.h"
+#include "common/base/file_limit.h"
 #include "common/base/log.h"
 #include "common/base/signals.h"
 #include "common/base/status_macros.h"
@@ -170,6 +171,7 @@ absl::Status Work(const Flags& flags, const LauncherHints& hints, const EngineFa
   ASSIGN_OR_RETURN(const ClientCredentials credentials, flags.access.Load(controller));
   BlockStopSignals();
   IgnoreWriteSignals();
+  RaiseFileLimit();  // Each Megatron pair holds two files.
   ASSIGN_OR_RETURN(const std::string address, AdvertisedAddress(flags, controller));
   ASSIGN_OR_RETURN(
       const std::unique_ptr<Engine> engine,
