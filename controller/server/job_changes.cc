@@ -70,6 +70,11 @@ std::vector<std::string> SampleOrderChanges(const v1::JobSpec& saved, const v1::
     fields.emplace_back("data.sequence_length");
   }
   if (before.shuffle() != after.shuffle()) fields.emplace_back("data.shuffle");
+  if (before.has_tokenizer() && before.tokenizer() != after.tokenizer())
+    fields.emplace_back("data.tokenizer");
+  if (before.has_end_token() != after.has_end_token() || before.end_token() != after.end_token()) {
+    fields.emplace_back("data.end_token");
+  }
   if (!std::ranges::equal(before.train(), after.train(), same)) fields.emplace_back("data.train");
   return fields;
 }
