@@ -17,6 +17,12 @@ bool IsWide(std::string_view start) {
          absl::StrContains(start.substr(0, 2), '\0');
 }
 
+bool IsTar(std::string_view start) {
+  constexpr size_t kMagicAt = 257;
+  return start.size() > kMagicAt && start.substr(kMagicAt).starts_with("ustar") &&
+         absl::StrContains(start.substr(0, kMagicAt), '\0');
+}
+
 }  // namespace
 
 TextStream::TextStream(std::string path, std::unique_ptr<ByteStream> bytes)
@@ -36,6 +42,7 @@ absl::Status TextStream::Append(size_t count, std::string& text) {
 
   if (!std::exchange(started_, true)) {
     const std::string_view first = std::string_view(text).substr(start);
+    if (IsTar(first)) return absl::InvalidArgumentError(path_ + ": is a tar file; unpack it");
     if (IsWide(first)) {
       return absl::InvalidArgumentError(path_ + ": is UTF-16, UTF-32 or binary; save it as UTF-8");
     }

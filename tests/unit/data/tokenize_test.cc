@@ -141,6 +141,8 @@ TEST_F(TokenizeTest, ABadLineIsNamedAndNothingIsWritten) {
               FailsWith(HasSubstr("a.txt: line 40002: is not UTF-8")));
   EXPECT_THAT(TokenizeNew("a.txt", "\xff\xfex"), FailsWith(HasSubstr("a.txt: is UTF-16")));
   EXPECT_THAT(TokenizeNew("a.txt", "PK\3\4"), FailsWith(HasSubstr("a.txt: is a zip file")));
+  EXPECT_THAT(TokenizeNew("a.tar", "a.txt" + std::string(252, '\0') + "ustar"),
+              FailsWith(HasSubstr("a.tar: is a tar file")));
   EXPECT_THAT(ListFolder(fs::path(out_).parent_path()).value(), IsEmpty());
 }
 
