@@ -1,12 +1,12 @@
 #include "common/export/export.h"
 
-#include <algorithm>
 #include <memory>
 
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/checkpoint/catalog.h"
 #include "common/checkpoint/reader.h"
+#include "common/corpus/tokenized.h"
 #include "common/export/description.h"
 #include "common/export/destination.h"
 #include "common/export/precision.h"
@@ -19,11 +19,6 @@
 namespace lockstep {
 namespace {
 
-bool IsTokenized(const v1::DataSource& source) {
-  return source.format() == "megatron" || source.path().ends_with(".bin") ||
-         source.path().ends_with(".idx");
-}
-
 // A path or `bytes`. Empty for none.
 absl::StatusOr<std::string> ChooseTokenizer(const ExportRequest& request, const v1::JobSpec& job,
                                             std::vector<std::string>& warnings) {
@@ -35,9 +30,7 @@ absl::StatusOr<std::string> ChooseTokenizer(const ExportRequest& request, const 
     return absl::InvalidArgumentError(absl::StrCat("--tokenizer has ", given.vocab_size(),
                                                    " tokens, but the model only ", vocabulary));
   }
-  // `bytes` is also what a job has that names no tokenizer, because its data needs none.
-  if (job.data().tokenizer() == kBytesTokenizer && vocabulary > 256 &&
-      std::ranges::any_of(job.data().train(), IsTokenized)) {
+  if (HasUnknownTokenizer(job)) {
     warnings.emplace_back(
         "the job does not say which tokenizer made its data; --tokenizer adds one");
     return "";

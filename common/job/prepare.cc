@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/checkpoint/catalog.h"
+#include "common/corpus/tokenized.h"
 #include "common/job/job.h"
 #include "common/job/pretrained_rules.h"
 #include "common/job/reader.h"
@@ -50,11 +51,6 @@ absl::StatusOr<HubSnapshot> FindFolder(const v1::ModelSpec& model, const HubSett
   if (snapshot.ok()) return snapshot;
   return InPretrained(snapshot.status(),
                       on_hub ? QuoteForMessage(name) + " is no folder, and as a hub name: " : "");
-}
-
-bool IsTokenized(const v1::DataSource& source) {
-  if (!source.format().empty()) return source.format() == "megatron";
-  return source.path().ends_with(".bin") || source.path().ends_with(".idx");
 }
 
 absl::Status ChooseTokenizer(const std::string& folder, v1::JobSpec& job) {

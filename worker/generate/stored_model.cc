@@ -7,6 +7,7 @@
 #include "common/base/status_macros.h"
 #include "common/checkpoint/catalog.h"
 #include "common/checkpoint/manifest.h"
+#include "common/corpus/tokenized.h"
 #include "common/job/job.h"
 #include "common/job/pretrained_rules.h"
 #include "common/pretrained/config.h"
@@ -40,6 +41,11 @@ absl::StatusOr<StoredModel> FromCheckpoint(const ModelRequest& request, const Hu
   v1::JobSpec job = manifest.job();
   RETURN_IF_ERROR(CheckPredictsNext(job.model(), request.name));
   if (request.tokenizer.empty()) {
+    if (HasUnknownTokenizer(job)) {
+      point.warnings.emplace_back(
+          "the job does not say which tokenizer made its data, so ids are taken for bytes; "
+          "--tokenizer gives the right one");
+    }
     ASSIGN_OR_RETURN(job, WithLocalFiles(job, {.hub = hub}));
   }
   ASSIGN_OR_RETURN(Tokenizer tokenizer, LoadTokenizer(request, job.data().tokenizer()));

@@ -157,11 +157,15 @@ TEST(ExportTest, CarriesOverWhatCameWithTheTokenizer) {
 
 TEST(ExportTest, DoesNotPassOffBytesAsTheTokenizerOfTokenizedData) {
   v1::JobSpec job = JobOf(kGpt2);
-  job.mutable_data()->mutable_train(0)->set_path("/tokens.bin");
-  ASSERT_OK_AND_ASSIGN(const ExportResult result,
-                       Export({.checkpoint = Save(job, "F32"), .folder = NewFolder()}));
-  EXPECT_THAT(result.files, ElementsAre("config.json", "model.safetensors"));
-  EXPECT_THAT(result.warnings, ElementsAre(HasSubstr("--tokenizer")));
+  const std::string data = NewFolder();
+  for (const char* name : {"/web.bin", "/web.idx"}) Spit(data + name, "");
+  for (const std::string& path : {data + "/gone.bin", data + "/web", data + "/w*", data}) {
+    job.mutable_data()->mutable_train(0)->set_path(path);
+    ASSERT_OK_AND_ASSIGN(const ExportResult result,
+                         Export({.checkpoint = Save(job, "F32"), .folder = NewFolder()}));
+    EXPECT_THAT(result.files, ElementsAre("config.json", "model.safetensors")) << path;
+    EXPECT_THAT(result.warnings, ElementsAre(HasSubstr("--tokenizer")));
+  }
 }
 
 TEST(ExportTest, ReplacesAModelOnlyWhenAskedAndOnlyWithAWholeOne) {
