@@ -29,16 +29,18 @@ await() {
 }
 
 workers_joined() { (($(lockstep workers | grep -c IDLE) == SLURM_JOB_NUM_NODES * per_node)); }
-job_started() { ! lockstep status "$id" | grep -q 'waiting for .*worker'; }
 
 # The workers go first, since they need the controller to save.
 stop_daemons() {
-  local i
   trap '' TERM USR1
-  for ((i = ${#daemons[@]} - 1; i >= 0; i--)); do
-    kill "${daemons[i]}" 2>/dev/null || true
-    wait "${daemons[i]}" || true
-  done
+  if [[ -v daemons[1] ]]; then
+    scancel --signal=TERM "$SLURM_JOB_ID" || true # To the tasks. srun would kill them instead.
+    wait "${daemons[1]}" || true
+  fi
+  if [[ -v daemons[0] ]]; then
+    kill "${daemons[0]}" 2>/dev/null || true
+    wait "${daemons[0]}" || true
+  fi
   rm -rf "$work"
 }
 
@@ -68,7 +70,8 @@ await "the workers did not join" workers_joined
 id=$(lockstep submit "$job")
 trap 'lockstep cancel "$id" && scontrol requeue "$SLURM_JOB_ID"; exit' USR1
 trap 'lockstep cancel "$id"; exit 143' TERM
-await "the job needs more workers than the allocation has" job_started
+state=$(lockstep status "$id")
+[[ $state != *"waiting for workers"* ]] || fail "the allocation is too small for the job: $state"
 # In the background, because the shell handles no signal while a command runs in the foreground.
 lockstep watch "$id" &
 wait $!
