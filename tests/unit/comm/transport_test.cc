@@ -159,8 +159,10 @@ TEST_P(Transports, OperationsFinishWhileAPeerIsBusyElsewhere) {
 }
 
 TEST_P(Transports, AbortEndsAWaitForAPeerThatNeverComes) {
+  std::latch joined(3);
   std::latch over(1);
   Run({.dp = 3}, [&](Fabric& fabric) {
+    joined.arrive_and_wait();  // Rank 0's abort would also end the others' rendezvous.
     if (fabric.rank() != 0) {
       over.wait();
       return;

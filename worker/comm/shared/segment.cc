@@ -98,8 +98,9 @@ absl::StatusOr<Segment> ShareSegment(const TextExchange& exchange, int rank, siz
     if (socket >= 0) close(socket);
     if (file >= 0) close(file);
   };
-  // If this fails, so does sending to it.
-  (void)bind(socket, reinterpret_cast<const sockaddr*>(&address), sizeof address);
+  const bool bound =
+      socket >= 0 && bind(socket, reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0;
+  RETURN_IF_ERROR(AllSucceeded(exchange, bound ? nullptr : "binding a Unix socket"));
 
   const std::string here = absl::StrCat(HostIdentity(), " ", place, "\n");
   const std::vector<std::string> ranks = exchange(here + name);

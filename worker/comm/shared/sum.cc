@@ -7,10 +7,9 @@
 namespace lockstep {
 namespace {
 
-template <typename T, typename Wide = T>
-[[gnu::target_clones("avx2", "default")]] void Sum(std::byte* result,
-                                                   std::span<const std::byte* const> terms,
-                                                   size_t bytes) {
+template <typename T, typename Wide>
+[[gnu::always_inline]] inline void Sum(std::byte* result, std::span<const std::byte* const> terms,
+                                       size_t bytes) {
   constexpr size_t kBlock = 512;
   Wide sums[kBlock];
   for (size_t begin = 0; begin < bytes / sizeof(T); begin += kBlock) {
@@ -26,6 +25,20 @@ template <typename T, typename Wide = T>
   }
 }
 
+template <typename T, typename Wide>
+[[gnu::target("avx2")]] void SumWithAvx2(std::byte* result, std::span<const std::byte* const> terms,
+                                         size_t bytes) {
+  Sum<T, Wide>(result, terms, bytes);
+}
+
+template <typename T, typename Wide = T>
+SumFunction Fastest() {
+  if (__builtin_cpu_supports("avx2")) return SumWithAvx2<T, Wide>;
+  return [](std::byte* result, std::span<const std::byte* const> terms, size_t bytes) {
+    Sum<T, Wide>(result, terms, bytes);
+  };
+}
+
 }  // namespace
 
 SumFunction SumOf(c10::ScalarType dtype) {
@@ -33,25 +46,25 @@ SumFunction SumOf(c10::ScalarType dtype) {
   switch (dtype) {
     case c10::kFloat:
     case c10::kComplexFloat:
-      return Sum<float>;
+      return Fastest<float>();
     case c10::kDouble:
     case c10::kComplexDouble:
-      return Sum<double>;
+      return Fastest<double>();
     case c10::kHalf:
-      return Sum<c10::Half, float>;
+      return Fastest<c10::Half, float>();
     case c10::kBFloat16:
-      return Sum<c10::BFloat16, float>;
+      return Fastest<c10::BFloat16, float>();
     case c10::kBool:
-      return Sum<bool, int>;
+      return Fastest<bool, int>();
     case c10::kByte:
     case c10::kChar:
-      return Sum<uint8_t>;
+      return Fastest<uint8_t>();
     case c10::kShort:
-      return Sum<uint16_t>;
+      return Fastest<uint16_t>();
     case c10::kInt:
-      return Sum<uint32_t>;
+      return Fastest<uint32_t>();
     case c10::kLong:
-      return Sum<uint64_t>;
+      return Fastest<uint64_t>();
     default:
       throw std::invalid_argument(std::string("cannot sum tensors of ") + c10::toString(dtype));
   }
