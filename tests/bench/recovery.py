@@ -38,7 +38,7 @@ def lockstep_seconds(bench: Bench) -> float:
             output = output_of(LOCKSTEP, *words, "--json", "--controller", address)
             return [json.loads(line) for line in output.splitlines()]
 
-        command = [LOCKSTEP.with_name("lockstep-worker"), "--controller", address, "--threads", "1"]
+        command = (LOCKSTEP.with_name("lockstep-worker"), "--controller", address, "--threads", "1")
         workers = [
             stack.enter_context(daemons.running(log, *command, "--name", i)) for i in range(3)
         ]

@@ -28,7 +28,9 @@ def main() -> None:
     store = dist.PrefixStore(f"restart-{restart}", store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
 
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(*build_blocks(w)))
+    model = nn.parallel.DistributedDataParallel(
+        nn.Sequential(*build_blocks(w, torch.device("cpu"), torch.float32))
+    )
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, fused=True)
     checkpoint, done = folder / "checkpoint.pt", 0
     if checkpoint.exists():
