@@ -32,13 +32,13 @@ BlockDefinition Trouble(BlockOptions& options) {
   const std::filesystem::path folder = options.Text("folder");
   const TensorType type =
       TensorType::Activations(options.settings().dtype, options.Size("hidden_size"));
-  const Block block = [folder](Context& /*context*/, const Tensors& inputs) {
-    Misbehave(folder, inputs[0]);
-    return Tensors{inputs[0].clone()};
+  const auto build = [folder](const BuildContext& /*context*/) -> Block {
+    return [folder](Context& /*context*/, const Tensors& inputs) {
+      Misbehave(folder, inputs[0]);
+      return Tensors{inputs[0].clone()};
+    };
   };
-  return {.inputs = {{"x", type}},
-          .outputs = {{"y", type}},
-          .build = [block](const BuildContext& /*context*/) { return block; }};
+  return {.inputs = {{"x", type}}, .outputs = {{"y", type}}, .build = build};
 }
 
 }  // namespace
