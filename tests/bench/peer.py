@@ -7,10 +7,14 @@ import select
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Self
 
 from tests.bench.harness import CORES, ROOT, TIMEOUT_SECONDS, Bench, BenchError, Json, output_of
+
+# After their last work, OpenMP's threads spin for 0.2 s, on a core that the next contender needs.
+_SETTLE_SECONDS = 0.25
 
 
 @functools.cache
@@ -100,6 +104,8 @@ class Peer:
                 outputs.remove(ready[0])
         if self._bench.device != "cpu":
             self.stop()  # The next contender needs the GPUs' memory.
+        elif self._ranks == 1:
+            time.sleep(_SETTLE_SECONDS)
         return figures
 
     def stop(self) -> None:

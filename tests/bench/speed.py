@@ -194,7 +194,8 @@ def run(bench: Bench) -> None:
     def row(ours: str, beside: str, ratio: Callable[[_Medians], float]) -> list[str]:
         return [ours, beside, *(f"{ratio(results[name]):.2f}\u00d7" for name in names)]
 
-    compiled = ", compiled ones included" if set(modes) & set(bench.compiled) else ""
+    also = [_PEER_NAMES[mode] for mode in modes if mode in bench.compiled]
+    compiled = f" (also compiled: {', '.join(also)})" if also else ""
     rows = [row("best layout", f"PyTorch's best mode{compiled}", lambda m: _speedup(m, None))]
     rows += [
         row(LAYOUTS[mode][0], f"its {_PEER_NAMES[mode]}", functools.partial(_speedup, mode=mode))
