@@ -88,7 +88,9 @@ PipelineShape Estimator::ShapeOf(const Choice& choice) const {
 
 absl::StatusOr<const std::vector<int>*> Estimator::Placement(const PipelineShape& shape) {
   if (!given_placement_.empty()) return &given_placement_;
-  const ShapeKey key = {shape.schedule, shape.pp, shape.chunks};
+  // With one chunk, the schedule makes no difference.
+  const ShapeKey key = {shape.chunks > 1 ? shape.schedule : Schedule::k1F1B, shape.pp,
+                        shape.chunks};
   if (const auto found = placements_.find(key); found != placements_.end()) return &found->second;
   ASSIGN_OR_RETURN(std::vector<int> placement, PlaceNodes(graph_, shape));
   work_ +=

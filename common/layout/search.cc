@@ -1,6 +1,7 @@
 #include "common/layout/search.h"
 
 #include <algorithm>
+#include <deque>
 #include <functional>
 #include <limits>
 #include <queue>
@@ -15,11 +16,12 @@ namespace {
 
 // In the estimator's units. A bound on work, not on time, keeps the result repeatable.
 constexpr int64_t kWorkForOne = 5'000'000;
-constexpr int64_t kMaxWork = 30'000'000;
+constexpr int64_t kMaxWork = 20'000'000;
 constexpr int64_t kResolveWork = 2000;
 
 // Yields the candidates in order of a score. Each is estimated in more detail only when its lower
-// bound is the least of all, so few are ever simulated.
+// bound is the least of all, so few are ever simulated. Placing and simulating have a budget each,
+// and a third is for trying those that were passed over, if nothing else has been found.
 class BestFirst {
  public:
   using Score = double (*)(const Estimate&);
@@ -37,16 +39,27 @@ class BestFirst {
   }
 
   std::optional<Estimate> Next(const std::function<bool(const Choice&)>& wanted) {
-    while (!queue_.empty()) {
+    while (!queue_.empty() || (!found_ && !passed_over_.empty())) {
+      if (queue_.empty()) {
+        if (estimator_.work() < 3 * budget_) Queue(passed_over_.front(), Detail::kSimulated);
+        passed_over_.pop_front();
+        continue;
+      }
       const auto [score, index, detail] = queue_.top();
       queue_.pop();
       const Choice& choice = choices_[index];
       if (!wanted(choice)) continue;
-      if (detail == Detail::kSimulated) {
+      if (detail == Detail::kAverage && estimator_.work() >= budget_) {
+        passed_over_.push_back(index);
+      } else if (detail == Detail::kAverage) {
+        Queue(index, Detail::kPlaced);
+      } else if (detail == Detail::kPlaced) {
+        if (estimator_.work() < 2 * budget_) Queue(index, Detail::kSimulated);
+      } else if (ResolveJob(WithChoice(job_, choice)).ok()) {
+        found_ = true;
+        return estimator_.Of(choice).value();
+      } else {
         budget_ -= kResolveWork;
-        if (ResolveJob(WithChoice(job_, choice)).ok()) return estimator_.Of(choice).value();
-      } else if (estimator_.work() < budget_) {
-        Queue(index, detail == Detail::kAverage ? Detail::kPlaced : Detail::kSimulated);
       }
     }
     return std::nullopt;
@@ -69,6 +82,8 @@ class BestFirst {
   double memory_bytes_;
   Score score_;
   std::priority_queue<Entry, std::vector<Entry>, std::greater<>> queue_;
+  std::deque<size_t> passed_over_;
+  bool found_ = false;
 };
 
 auto KindOf(const Choice& choice) {

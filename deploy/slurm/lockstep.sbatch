@@ -34,7 +34,8 @@ workers_joined() { (($(lockstep workers | grep -c IDLE) == SLURM_JOB_NUM_NODES *
 stop_daemons() {
   trap '' TERM USR1
   if [[ -v daemons[1] ]]; then
-    scancel --signal=TERM "$SLURM_JOB_ID" || true # To the tasks. srun would kill them instead.
+    # A signal to srun would kill them. If Slurm is ending the job, it has told them and won't answer.
+    timeout 3 scancel --signal=TERM "$SLURM_JOB_ID" || true
     wait "${daemons[1]}" || true
   fi
   if [[ -v daemons[0] ]]; then
@@ -42,6 +43,7 @@ stop_daemons() {
     wait "${daemons[0]}" || true
   fi
   rm -rf "$work"
+  if [[ -v requeue ]]; then scontrol requeue "$SLURM_JOB_ID"; fi
 }
 
 job=${1:?give the job file}
@@ -68,7 +70,7 @@ daemons+=($!)
 await "the workers did not join" workers_joined
 
 id=$(lockstep submit "$job")
-trap 'lockstep cancel "$id" && scontrol requeue "$SLURM_JOB_ID"; exit' USR1
+trap 'lockstep cancel "$id" && requeue=1; exit' USR1
 trap 'lockstep cancel "$id"; exit 143' TERM
 state=$(lockstep status "$id")
 [[ $state != *"waiting for workers"* ]] || fail "the allocation is too small for the job: $state"

@@ -71,13 +71,12 @@ def _rank_layouts(bench: Bench, hardware: Path, name: str, workload: Workload) -
     jobs = [_job(bench, workload, one["parallelism"], one["training"]) for one in listed]
     runs = bench.alternate({i: functools.partial(bench.train, job) for i, job in enumerate(jobs)})
     times = [statistics.median(statistics.median(step_seconds(r)) for r in runs[i]) for i in runs]
-    rows = [
-        [_label(one), f"{one['step_seconds'] * 1e3:,.0f} / {times[i] * 1e3:,.0f}"]
-        + _memory_cells(one, runs[i])
-        for i, one in enumerate(listed)
-    ]
+    rows = []
+    for i, one in enumerate(listed):
+        milliseconds = f"{one['step_seconds'] * 1e3:,.0f} / {times[i] * 1e3:,.0f}"
+        rows.append([_label(one), milliseconds, *_memory_cells(one, runs[i])])
     print_table(
-        f"{name}: the chosen layout, first, takes {times[0] / min(times):.2f} times the fastest's time",
+        f"{name}: the first, which is chosen, takes {times[0] / min(times):.2f} times the fastest",
         ["layout", "ms a step: predicted / measured", "peak MiB: predicted / measured", "error"],
         rows,
     )
