@@ -45,7 +45,7 @@ std::vector<Layout> Meshes(const v1::JobSpec& job, const TransformerSize& model,
 
   std::vector<Layout> meshes;
   for (const int tp : Options(spec.has_tp(), spec.tp(), Divisors(static_cast<int>(model.heads)))) {
-    if (kv_heads % tp != 0 && tp % kv_heads != 0) continue;
+    if (!spec.has_tp() && kv_heads % tp != 0 && tp % kv_heads != 0) continue;
     for (int pp = std::max(1, spec.pp()); pp <= last_pp && pp <= workers / tp; ++pp) {
       for (const int ep : spreads) {
         const auto dp = std::find_if(replicas.rbegin(), replicas.rend(), [&](int count) {

@@ -40,7 +40,8 @@ int WorkersFor(const RunOptions& options, const v1::JobSpec& job) {
     workers = std::min(CPU_COUNT(&cores) / std::max(1, options.threads), kMaxAutoCpuWorkers);
   }
   const auto [tp, dp, pp, ep] = JobLayout(job);
-  return std::max(workers, std::max(1, tp) * std::max({1, dp, ep}) * std::max(1, pp));
+  return std::max(
+      workers, std::max(1, tp) * std::max({1, dp, ep, job.recovery().min_dp()}) * std::max(1, pp));
 }
 
 absl::StatusOr<LocalClusterOptions> PlanCluster(const RunOptions& options, const v1::JobSpec& job) {

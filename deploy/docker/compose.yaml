@@ -1,7 +1,8 @@
 # A controller and a worker for each GPU of this machine. In the unpacked archive's deploy/docker:
 #   ../make-secrets.sh secrets controller && mkdir shared state
-#   LOCKSTEP_USER=$(id -u):$(id -g) docker compose --profile gpu up --build   # or --profile cpu
-#   docker compose run --rm cli submit job.yaml --wait                        # shared/job.yaml
+#   export LOCKSTEP_USER=$(id -u):$(id -g)
+#   docker compose --profile gpu up --build --detach     # or --profile cpu
+#   docker compose run --rm cli submit job.yaml --wait   # shared/job.yaml
 name: lockstep
 
 x-common: &common

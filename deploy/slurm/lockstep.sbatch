@@ -50,12 +50,16 @@ job=${1:?give the job file}
 per_node=${LOCKSTEP_WORKERS:-${SLURM_GPUS_ON_NODE:?ask for GPUs, or set LOCKSTEP_WORKERS}}
 bin=$(dirname "$(readlink -f "$(command -v lockstep)")")
 head=$(hostname)
+# Workers that joined through loopback would advertise it to the other nodes.
+if ((SLURM_JOB_NUM_NODES > 1)) && [[ $(getent ahostsv4 "$head") == 127.* ]]; then
+  read -r head _ < <(hostname -I)
+fi
 work=$(mktemp -d "$PWD/lockstep-$SLURM_JOB_ID.XXXXXX")
 daemons=()
 trap stop_daemons EXIT
 "$bin/../deploy/make-secrets.sh" "$work/secrets" "$head" 2>"$work/log" || fail "$(<"$work/log")"
 
-"$bin/lockstep-controller" --listen 0.0.0.0:0 --state-dir "$work/state" \
+"$bin/lockstep-controller" --listen 0.0.0.0:0 \
   --tls-cert "$work/secrets/tls.crt" --tls-key "$work/secrets/tls.key" \
   --token-file "$work/secrets/admin.token" >"$work/log" &
 daemons+=($!)

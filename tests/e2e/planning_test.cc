@@ -60,12 +60,12 @@ TEST(Plan, TheControllerChoosesAndRefuses) {
   cluster.AwaitIdleWorkers(1);
   EXPECT_EQ(FromJson<v1::Job>(cluster.Cli(submit).out).id(), id);
 
-  // Some 10 TB of state.
+  // Over 2 TB of state.
   const Outcome huge = cluster.Cli(
       {"submit",
        WriteText(NewFolder() + "/job.yaml",
                  absl::StrReplaceAll(ReadText(TinyJob().Write()),
-                                     {{"hidden_size: 32", "hidden_size: 32768"},
+                                     {{"hidden_size: 32", "hidden_size: 16384"},
                                       {"num_hidden_layers: 2", "num_hidden_layers: 200"}}))});
   EXPECT_EQ(huge.status, 2);
   EXPECT_THAT(huge.err, AllOf(HasSubstr("out of memory"), HasSubstr("optimizer "),

@@ -65,10 +65,10 @@ BlockDefinition LlamaLayer(const v1::LlamaConfig& config, const ModelSettings& s
       .head_dim = config.head_dim(),
       .dropout = config.attention_dropout(),
       .rotary_positions = settings.sequence_length,
-      .rotary_frequencies = ScaledFrequencies(config),
       .input = {.bias = config.attention_bias() || config.qkv_bias(),
                 .stddev = config.initializer_range()},
-      .output = {.bias = config.attention_bias(), .stddev = config.initializer_range()}};
+      .output = {.bias = config.attention_bias(), .stddev = config.initializer_range()},
+      .rotary_frequencies = ScaledFrequencies(config)};
   const int active_mlps = config.num_local_experts() > 0 ? config.num_experts_per_tok() : 1;
   const double cost = AttentionCost(attention, settings.sequence_length) +
                       3.0 * active_mlps * config.hidden_size() * config.intermediate_size();

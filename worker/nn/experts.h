@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "worker/nn/context.h"
+#include "worker/nn/transformer.h"
 
 namespace lockstep {
 

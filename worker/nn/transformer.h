@@ -28,10 +28,10 @@ class SelfAttention {
     // Rotary embedding for so many positions; none for zero.
     int64_t rotary_positions = 0;
     double rotary_theta = 10000;
-    // If given, these head_dim / 2 take the place of the ones that follow from `rotary_theta`.
-    std::vector<double> rotary_frequencies;
     LinearOptions input;
     LinearOptions output = input;
+    // If given, these head_dim / 2 take the place of the ones that follow from `rotary_theta`.
+    std::vector<double> rotary_frequencies;
   };
 
   SelfAttention(const BuildContext& build, const Options& options);
