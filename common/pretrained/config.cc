@@ -89,7 +89,8 @@ constexpr auto kFamilies = std::to_array<Family>({
 constexpr std::string_view kFixedForAll = R"({"add_cross_attention": [false],
     "is_encoder_decoder": [false], "tie_encoder_decoder": [false], "pruned_heads": [{}]})";
 
-// Notes, labels, and settings of transformers' own running and generating.
+// Notes, labels, settings of transformers' own running and generating, and token ids, which are
+// read where they are needed.
 constexpr std::string_view kIdleForAll =
     "_* *_version *_token_id transformers.js_config unsloth_* name_or_path model_type "
     "architectures dtype torch_dtype tokenizer_class id2label label2id num_labels problem_type "
@@ -324,6 +325,21 @@ absl::StatusOr<std::vector<int>> ReadEndTokens(const std::string& folder) {
     if (!ids.empty()) break;
   }
   return ids;
+}
+
+absl::StatusOr<std::optional<int>> ReadPaddingToken(const std::string& folder, int vocabulary) {
+  const std::string path = folder + "/config.json";
+  ASSIGN_OR_RETURN(Json config, ReadJsonObject(path));
+  const Json usual = config["model_type"] == "bert" ? Json(0) : Json();
+  const Json id = config.value("pad_token_id", usual);
+  if (id.is_null()) return std::nullopt;
+  if (!id.is_number_integer() || id.get<double>() < -vocabulary || id.get<double>() >= vocabulary) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        path, R"(: "pad_token_id": )", Brief(id), " is not one of the ", vocabulary, " token ids"));
+  }
+  // As in PyTorch, a negative one counts from the end.
+  const int row = id.get<int>();
+  return row < 0 ? row + vocabulary : row;
 }
 
 absl::StatusOr<std::string> ModelConfigJson(const v1::ModelSpec& model) {

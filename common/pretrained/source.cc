@@ -31,14 +31,15 @@ bool ReadsBytes(const std::string& folder, int vocabulary) {
 absl::StatusOr<v1::JobSpec> WithLocalFiles(v1::JobSpec job, const PretrainedFiles& files) {
   const std::string name = job.model().pretrained();
   const bool has_tokenizer = job.data().tokenizer() == name;
-  if (name.empty() || name.starts_with('/') || !(files.weights || has_tokenizer)) return job;
+  const bool wants_model = files.config || files.weights;
+  if (name.empty() || name.starts_with('/') || !(wants_model || has_tokenizer)) return job;
   const absl::StatusOr<HubSnapshot> snapshot = PretrainedFolder(job.model(), files);
   if (!snapshot.ok()) {
     return absl::Status(snapshot.status().code(),
                         absl::StrCat("model.pretrained: ", snapshot.status().message()));
   }
   if (has_tokenizer) job.mutable_data()->set_tokenizer(snapshot->folder);
-  if (files.weights) {
+  if (wants_model) {
     job.mutable_model()->set_pretrained(snapshot->folder);
     job.mutable_model()->clear_revision();
   }

@@ -12,6 +12,8 @@ namespace lockstep {
 
 struct PretrainedFiles {
   HubSettings hub;
+  // The caller reads the config, even if it wants no weights.
+  bool config = false;
   // Besides the config and the tokenizer.
   bool weights = false;
   // Optional: ends a download.
@@ -28,7 +30,8 @@ absl::StatusOr<HubSnapshot> PretrainedFolder(const v1::ModelSpec& model,
 bool ReadsBytes(const std::string& folder, int vocabulary);
 
 // The job with a folder of this machine in place of a hub name, in `data.tokenizer` and, if the
-// weights are wanted, in `model.pretrained`. It touches nothing that it does not need.
+// config or the weights are wanted, in `model.pretrained`. It touches nothing that it does not
+// need.
 absl::StatusOr<v1::JobSpec> WithLocalFiles(v1::JobSpec job, const PretrainedFiles& files);
 
 }  // namespace lockstep

@@ -86,7 +86,7 @@ def make_all(root: Path, text: Path) -> None:
         shard: str = "1GB",
     ) -> Path:
         ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
-        config = transformers.AutoConfig.for_model(kind, vocab_size=VOCABULARY, **ids, **options)
+        config = transformers.AutoConfig.for_model(kind, vocab_size=VOCABULARY, **(ids | options))
         masked = kind == "bert"
         auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
         model = auto.from_config(config)
@@ -99,6 +99,9 @@ def make_all(root: Path, text: Path) -> None:
         return root / name
 
     smol = {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3}
+    # In every line of the text, and in the second half of the vocabulary.
+    (padding,) = tokenizer.encode(" that")
+    smol["pad_token_id"] = padding
     untied = {"tie_word_embeddings": False}
     make("smol", "llama", LLAMA | smol | {"tie_word_embeddings": True}, torch.bfloat16, "20KB")
     biased = {"attention_bias": True, "mlp_bias": True, "head_dim": 12}

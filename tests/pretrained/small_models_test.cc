@@ -68,7 +68,7 @@ TEST(LogitsTest, AgreeWithRopeScalingInTheOldAndTheNewLayout) {
   }
 }
 
-TEST(FineTuningTest, LlamaWithHeadsThatTpDoesNotDivide) {
+TEST(FineTuningTest, LlamaWithAPaddingTokenAndHeadsThatTpDoesNotDivide) {
   const std::string folder = ExpectSameTraining({Model("smol"), "", "tp: 2, pp: 2", "1e-3", 4});
   // The checkpoint was saved by four ranks, and is read by one.
   EXPECT_EQ(Generate(folder + "/checkpoints", {"--prompt", kPrompt, "--temperature=1"}).ids,

@@ -6,11 +6,12 @@ namespace lockstep {
 namespace {
 
 Layer BuildEmbeddings(const BuildContext& build, const v1::BertConfig& config,
-                      const std::string& table) {
+                      const std::string& table, std::optional<int64_t> padding) {
   const std::string prefix = "bert.embeddings.";
   const int64_t hidden = config.hidden_size();
   const double stddev = config.initializer_range();
-  const VocabularyParallelEmbedding words(build, table, config.vocab_size(), hidden, stddev);
+  const VocabularyParallelEmbedding words(build, table, config.vocab_size(), hidden, stddev,
+                                          padding);
   const PositionEmbedding positions(build, prefix + "position_embeddings",
                                     config.max_position_embeddings(), hidden, stddev);
   const Parameter& types = build.Replicated(prefix + "token_type_embeddings.weight",
@@ -68,12 +69,14 @@ Layer BuildTransform(const BuildContext& build, const v1::BertConfig& config) {
 
 }  // namespace
 
-ModelDescription DescribeBert(const v1::BertConfig& config, const ModelSettings& settings) {
+ModelDescription DescribeBert(const v1::BertConfig& config, const ModelSettings& settings,
+                              std::optional<int64_t> padding) {
   const std::string table = "bert.embeddings.word_embeddings";
   return ChainModel(
-      EmbeddingBlock(
-          settings, config.hidden_size(), table,
-          [=](const BuildContext& build) { return BuildEmbeddings(build, config, table); }),
+      EmbeddingBlock(settings, config.hidden_size(), table,
+                     [=](const BuildContext& build) {
+                       return BuildEmbeddings(build, config, table, padding);
+                     }),
       config.num_hidden_layers(), [&](int index) { return BertLayer(config, settings, index); },
       HeadBlock(
           settings,

@@ -1,5 +1,6 @@
 #include "worker/models/job_model.h"
 
+#include <optional>
 #include <set>
 #include <stdexcept>
 
@@ -7,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "common/base/status_macros.h"
 #include "common/job/job.h"
+#include "common/pretrained/config.h"
 #include "worker/models/transformers.h"
 
 namespace lockstep {
@@ -86,16 +88,26 @@ absl::StatusOr<ModelGraph> WireGraph(const v1::GraphConfig& graph, const ModelSe
   return model;
 }
 
-absl::StatusOr<ModelGraph> Model(const v1::JobSpec& job, const BlockRegistry& registry,
-                                 bool logits) {
+absl::StatusOr<std::optional<int>> PaddingToken(const v1::ModelSpec& model) {
+  // GPT-2's embedding has none in transformers, whatever the config says.
+  if (model.pretrained().empty() || model.has_gpt2()) return std::nullopt;
+  absl::StatusOr<std::optional<int>> token =
+      ReadPaddingToken(model.pretrained(), VocabularySize(model));
+  if (token.ok()) return token;
+  return absl::Status(token.status().code(),
+                      absl::StrCat("model.pretrained: ", token.status().message()));
+}
+
+absl::StatusOr<ModelGraph> Model(const v1::JobSpec& job, const BlockRegistry& registry, bool logits,
+                                 std::optional<int> padding) {
   const v1::ModelSpec& model = job.model();
   const ModelSettings settings = {.dtype = ComputeType(job),
                                   .vocabulary = VocabularySize(model),
                                   .sequence_length = job.data().sequence_length(),
                                   .logits = logits};
-  if (model.has_llama()) return ModelGraph::Wire(DescribeLlama(model.llama(), settings));
+  if (model.has_llama()) return ModelGraph::Wire(DescribeLlama(model.llama(), settings, padding));
   if (model.has_gpt2()) return ModelGraph::Wire(DescribeGpt2(model.gpt2(), settings));
-  if (model.has_bert()) return ModelGraph::Wire(DescribeBert(model.bert(), settings));
+  if (model.has_bert()) return ModelGraph::Wire(DescribeBert(model.bert(), settings, padding));
   absl::StatusOr<ModelGraph> graph = WireGraph(model.graph(), settings, registry);
   if (graph.ok()) return graph;
   return absl::InvalidArgumentError(absl::StrCat("model.graph: ", graph.status().message()));
@@ -110,11 +122,12 @@ at::ScalarType ComputeType(const v1::JobSpec& job) {
 }
 
 absl::StatusOr<ModelGraph> JobModel(const v1::JobSpec& job, const BlockRegistry& registry) {
-  return Model(job, registry, /*logits=*/false);
+  ASSIGN_OR_RETURN(const std::optional<int> padding, PaddingToken(job.model()));
+  return Model(job, registry, /*logits=*/false, padding);
 }
 
 absl::StatusOr<ModelGraph> PredictingModel(const v1::JobSpec& job, const BlockRegistry& registry) {
-  return Model(job, registry, /*logits=*/true);
+  return Model(job, registry, /*logits=*/true, /*padding=*/std::nullopt);
 }
 
 }  // namespace lockstep

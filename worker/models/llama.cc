@@ -83,12 +83,13 @@ BlockDefinition LlamaLayer(const v1::LlamaConfig& config, const ModelSettings& s
   });
 }
 
-ModelDescription DescribeLlama(const v1::LlamaConfig& config, const ModelSettings& settings) {
+ModelDescription DescribeLlama(const v1::LlamaConfig& config, const ModelSettings& settings,
+                               std::optional<int64_t> padding) {
   const int64_t hidden = config.hidden_size();
   const double stddev = config.initializer_range();
   const std::string table = "model.embed_tokens";
   const auto embedding = [=](const BuildContext& build) {
-    return VocabularyParallelEmbedding(build, table, settings.vocabulary, hidden, stddev);
+    return VocabularyParallelEmbedding(build, table, settings.vocabulary, hidden, stddev, padding);
   };
   const auto layer = [&](int index) {
     return LlamaLayer(config, settings, "model.layers." + std::to_string(index));

@@ -19,16 +19,18 @@ const Parameter& SplitTable(const BuildContext& build, const std::string& name, 
                         .initial = {.stddev = stddev}}});
 }
 
-// ids: [tokens] -> their rows, with zeros where absent: [tokens, 1], if given, is true. Autograd's
-// own backward pass would make a gradient as large as the table for every microbatch.
-at::Tensor Lookup(const Parameter& table, const at::Tensor& ids, const at::Tensor& absent = {}) {
+// ids: [tokens] -> their rows, with zeros where absent: [tokens, 1], if given, is true. Tokens
+// pass no gradient where `dropped`, which includes the absent, is true. Autograd's own backward
+// pass would make a gradient as large as the table for every microbatch.
+at::Tensor Lookup(const Parameter& table, const at::Tensor& ids, const at::Tensor& absent = {},
+                  const at::Tensor& dropped = {}) {
   const at::Tensor rows = table.value.index_select(0, ids);
   if (absent.defined()) rows.masked_fill_(absent, 0);
   return Differentiable(
       rows, at::Tensor(),
-      [&table, ids, absent](const at::Tensor& gradient) {
-        const at::Tensor present = absent.defined() ? gradient.masked_fill(absent, 0) : gradient;
-        table.gradient.index_add_(0, ids, present.to(table.gradient.scalar_type()));
+      [&table, ids, dropped](const at::Tensor& gradient) {
+        const at::Tensor kept = dropped.defined() ? gradient.masked_fill(dropped, 0) : gradient;
+        table.gradient.index_add_(0, ids, kept.to(table.gradient.scalar_type()));
         return at::Tensor();
       },
       table.trainable());
@@ -38,15 +40,21 @@ at::Tensor Lookup(const Parameter& table, const at::Tensor& ids, const at::Tenso
 
 VocabularyParallelEmbedding::VocabularyParallelEmbedding(const BuildContext& build,
                                                          const std::string& name, int64_t entries,
-                                                         int64_t features, double stddev)
-    : tp_(build.tp), weight_(&SplitTable(build, name, {entries, features}, 0, stddev)) {}
+                                                         int64_t features, double stddev,
+                                                         std::optional<int64_t> padding)
+    : tp_(build.tp),
+      weight_(&SplitTable(build, name, {entries, features}, 0, stddev)),
+      padding_(padding) {}
 
 at::Tensor VocabularyParallelEmbedding::operator()(Context& /*context*/,
                                                    const at::Tensor& ids) const {
   const Range own = weight_->shards[0].spec.box[0];
   const at::Tensor wanted = ids.flatten() - own.begin;
   const at::Tensor nearest = wanted.clamp(0, own.size() - 1);
-  return LeaveRegion(tp_, Lookup(*weight_, nearest, nearest.ne(wanted).unsqueeze(1)));
+  const at::Tensor absent = nearest.ne(wanted).unsqueeze(1);
+  const at::Tensor dropped =
+      padding_ ? absent.logical_or(ids.reshape({-1, 1}).eq(*padding_)) : absent;
+  return LeaveRegion(tp_, Lookup(*weight_, nearest, absent, dropped));
 }
 
 FeatureParallelEmbedding::FeatureParallelEmbedding(const BuildContext& build,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "worker/nn/context.h"
@@ -11,8 +12,10 @@ namespace lockstep {
 // Each rank holds some of the entries.
 class VocabularyParallelEmbedding {
  public:
+  // Looking up the `padding` entry adds nothing to its gradient.
   VocabularyParallelEmbedding(const BuildContext& build, const std::string& name, int64_t entries,
-                              int64_t features, double stddev);
+                              int64_t features, double stddev,
+                              std::optional<int64_t> padding = std::nullopt);
 
   // ids: any shape -> [local tokens, features]
   at::Tensor operator()(Context& context, const at::Tensor& ids) const;
@@ -22,6 +25,7 @@ class VocabularyParallelEmbedding {
  private:
   TensorParallel tp_;
   const Parameter* weight_;
+  std::optional<int64_t> padding_;
 };
 
 // Each rank holds some of the features of every entry.

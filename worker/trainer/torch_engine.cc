@@ -98,6 +98,7 @@ class TorchAttempt final : public Attempt {
       OrThrow(CheckSharedDirectory(directory, spec_.directory_token(), spec_.rank()));
     }
     const PretrainedFiles files = {.hub = options_.hub,
+                                   .config = true,
                                    .weights = spec_.checkpoint().empty(),
                                    .cancelled = [&] { return !fabric.Healthy(); }};
     Trainer trainer(OrThrow(WithLocalFiles(spec_.job(), files)), fabric, registry_,

@@ -1,6 +1,7 @@
 // Configs, weights and jobs without transformers; tests/pretrained compares with that.
 #include <filesystem>
 #include <fstream>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -38,6 +39,24 @@ v1::ModelSpec Resolved(const std::string& config) {
   v1::ModelSpec model;
   EXPECT_OK(JobProblemsToStatus(ApplyPretrainedConfig(ParseModelConfig(config).value(), model)));
   return model;
+}
+
+TEST(ConfigTest, ReadsThePaddingTokenAsTransformersDoes) {
+  const std::string folder = NewFolder();
+  const std::string path = folder + "/config.json";
+  EXPECT_THAT(ReadPaddingToken(folder, 10).status().message(), HasSubstr(path));
+  const auto read = [&](const std::string& config) {
+    Write(path, config);
+    return ReadPaddingToken(folder, 10);
+  };
+  EXPECT_EQ(read(R"({"model_type": "llama"})").value(), std::nullopt);
+  EXPECT_EQ(read(R"({"model_type": "bert"})").value(), 0);
+  EXPECT_EQ(read(R"({"model_type": "bert", "pad_token_id": null})").value(), std::nullopt);
+  EXPECT_EQ(read(R"({"model_type": "llama", "pad_token_id": -1})").value(), 9);
+  for (const char* id : {"10", "-11", "1.5", "[1]", "18446744073709551615"}) {
+    EXPECT_THAT(read(absl::StrCat(R"({"pad_token_id": )", id, "}")).status().message(),
+                AllOf(HasSubstr(path), HasSubstr("pad_token_id")));
+  }
 }
 
 TEST(ConfigTest, RefusesByNameWhatIsNotImplemented) {
