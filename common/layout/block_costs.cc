@@ -16,6 +16,10 @@ constexpr double kEndOperations = 8;
 // Fused attention runs at about this share of a large matrix product's rate.
 constexpr double kAttentionEfficiency = 0.6;
 
+// Cores vary in speed from moment to moment, and tensor-parallel ranks wait for the slowest of them
+// four times a layer. That stretches their computing by about this much.
+constexpr double kCpuWaiting = 1.08;
+
 class BlockModel {
  public:
   BlockModel(const Workload& workload, const Hardware& hardware, const Choice& choice)
@@ -38,6 +42,12 @@ class BlockModel {
                         .transfer = RankGroup(hardware_, mesh.pp, mesh.tp * mesh.dp).Send(stream_)};
     // The gradients of the widest activation, of its input, and of the residual stream.
     costs.layer.working_bytes = MlpBytes() + 2 * whole_stream_;
+    if (tp_ > 1 && !hardware_.accelerator) {
+      for (double* pass :
+           {&costs.layer.forward, &costs.layer.backward_input, &costs.layer.backward_weight}) {
+        *pass *= kCpuWaiting;
+      }
+    }
     if (choice_.recompute) {
       costs.layer.working_bytes += costs.layer.kept_bytes;
       for (BlockCost* block : {&costs.embedding, &costs.layer, &costs.head}) {
