@@ -5,7 +5,6 @@ as for pp=2. Both systems sync what they write.
 """
 
 import math
-import mmap
 import os
 import re
 import shutil
@@ -60,15 +59,16 @@ class Llama:
 MODELS = {"10M": Llama(7168, 256, 704, 8), "100M": Llama(28672, 768, 2048, 8)}
 
 
-def _warm_free_memory(size: int) -> None:
-    """Touches so many bytes and frees them, for the page cache to take next.
+def _warm_free_memory(folder: Path, size: int) -> None:
+    """Fills so much of the page cache from a sparse file, and frees it for the next to take.
 
     A virtual machine may hand idle free memory back to its host, and is then slow to get it again.
     Whichever operation first fills the page cache would pay: PyTorch's save, but Lockstep's load.
     """
-    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
-        for offset in range(0, size, mmap.PAGESIZE):
-            memory[offset] = 1
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        file.truncate(size)
+        while file.read(1 << 20):
+            pass
 
 
 class System:
@@ -122,7 +122,7 @@ class System:
     def run_round(self) -> None:
         step = len(self.samples["save, s"]) + 1
         self.reset_peak()
-        _warm_free_memory(2 * self.stored_bytes)
+        _warm_free_memory(self.directory, self.stored_bytes)
         start = time.perf_counter()
         self.save(step)
         self.samples["save, s"].append(time.perf_counter() - start)
@@ -130,7 +130,7 @@ class System:
         self.samples["memory to save, MiB"].append(self.peak_above(self.state_mib))
 
         self.evict()
-        _warm_free_memory(2 * self.stored_bytes)
+        _warm_free_memory(self.directory, self.stored_bytes)
         before = self.memory_mib("VmRSS")
         self.reset_peak()
         for source in ("disk", "cache"):

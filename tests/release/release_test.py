@@ -4,7 +4,6 @@ Run it through `./dev try`.
 """
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -84,7 +83,9 @@ class ReleaseTest(unittest.TestCase):
         loaded = {Path(path).resolve() for path in re.findall(r"calling init: (.+)", logs)}
         self.assertIn(self.release / "lib/libtorch_cpu.so", loaded)
         glibc = re.compile(r"ld-linux|lib(c|m|dl|rt|pthread|util|resolv|nss_\w+)[.-]")
-        foreign = [p for p in loaded if p.parent != self.release / "lib" and not glibc.match(p.name)]
+        foreign = [
+            p for p in loaded if p.parent != self.release / "lib" and not glibc.match(p.name)
+        ]
         self.assertEqual(foreign, [])
 
     def test_every_example_job_is_valid(self):
@@ -113,7 +114,7 @@ class ReleaseTest(unittest.TestCase):
         for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
             for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
                 target = page.parent / path if path else page
-                self.assertTrue(os.path.exists(target), f"{page.name}: {path}")
+                self.assertTrue(target.exists(), f"{page.name}: {path}")
                 if anchor:
                     titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
                     anchors = [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-# Opened at run time, so that no program lists them: MKL's code for each processor, and CUDA's parts.
+# Opened at run time, so that no program lists them: MKL's code for each processor, CUDA's parts.
 _OPENED = [
     *(f"libmkl_{part}.so.*" for part in ("def", "mc3", "avx2", "avx512", "vml_*")),
     *(f"libmkl_{part}.so.*" for part in ("core", "intel_lp64", "intel_thread", "gnu_thread")),
