@@ -69,7 +69,8 @@ def _assemble(tree: Path, programs: Path, prefixes: Sequence[Path]) -> None:
 
 
 def _without_owner(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    return entry.replace(uid=0, gid=0, uname="", gname="", mode=entry.mode & 0o755 | 0o444)
+    mode = entry.mode & 0o755 | 0o444
+    return entry.replace(uid=0, gid=0, uname="", gname="", mode=mode, deep=False)
 
 
 def main() -> int:
