@@ -257,7 +257,7 @@ TEST(OutputLoss, DoesNotProjectAgainForTheGradientThatItExpected) {
   at::cross_entropy_loss(at::linear(dense_x, whole), targets, {}, at::Reduction::Sum)
       .backward(gradient);
 
-  Context context = {.expected_gradient = [&] { return gradient; }};
+  Context context = {.expected_gradient = [&] { return gradient.clone(); }};
   const at::Tensor x = Noise({kRows, 7}, 2).requires_grad_();
   const at::Tensor loss = OutputLoss({solo.get()}, weight, nullptr, 5)(context, x, targets);
   weight.value.fill_(std::nan(""));
