@@ -75,7 +75,7 @@ TEST(EstimateTest, SchedulesTradeBubbleForMemory) {
   EXPECT_LT(EstimateOf(model, "pp: 4, schedule: zbv").bubble_rate, plain.bubble_rate / 2);
   EXPECT_NEAR(
       EstimateOf(model, "pp: 4, schedule: afab").memory.activations / plain.memory.activations,
-      64 / 4, 0.5);
+      64.0 / 4, 0.5);
   const Estimate again = EstimateOf(model, "pp: 4", "global_batch_size: 64, recompute: true");
   EXPECT_LT(again.memory.activations, plain.memory.activations / 4);
   EXPECT_GT(again.step_seconds, 1.15 * plain.step_seconds);
