@@ -77,7 +77,8 @@ def compile_commands(sources: Sequence[Path]) -> dict[Path, CompileCommand]:
     generators = [
         rule["name"]
         for rule in rules
-        if rule["ruleClass"] == "genrule" and any(out.endswith(".h") for out in rule["ruleOutput"])
+        if rule["ruleClass"] == "genrule"
+        and any(out.endswith((".h", ".inc")) for out in rule["ruleOutput"])
     ]
     _bazel("build", *generators)
     output = _bazel("info", "output_base", "output_path").splitlines()
