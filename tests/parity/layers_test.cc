@@ -252,12 +252,12 @@ TEST(OutputLoss, DoesNotProjectAgainForTheGradientThatItExpected) {
   const at::Tensor whole = Randomize(store).at("a.weight");
   const std::vector<Bucket> buckets = MakeBuckets(store.parameters(), {.data = solo.get()}, {});
   const at::Tensor targets = at::arange(kRows) % 11;
-  const at::Tensor gradient = Noise({}, 1);
+  at::Tensor gradient = Noise({}, 1);
   const at::Tensor dense_x = Noise({kRows, 7}, 2).requires_grad_();
   at::cross_entropy_loss(at::linear(dense_x, whole), targets, {}, at::Reduction::Sum)
       .backward(gradient);
 
-  Context context = {.expected_gradient = [&] { return gradient.clone(); }};
+  Context context = {.expected_gradient = [&] { return gradient; }};
   const at::Tensor x = Noise({kRows, 7}, 2).requires_grad_();
   const at::Tensor loss = OutputLoss({solo.get()}, weight, nullptr, 5)(context, x, targets);
   weight.value.fill_(std::nan(""));
