@@ -8,11 +8,9 @@
 #include <random>
 #include <thread>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "common/access/flags.h"
 #include "common/base/command_line.h"
@@ -24,6 +22,7 @@
 #include "common/base/version.h"
 #include "worker/daemon/agent.h"
 #include "worker/daemon/connection.h"
+#include "worker/daemon/device_flag.h"
 #include "worker/daemon/host.h"
 #include "worker/daemon/launcher.h"
 #include "worker/daemon/node.h"
@@ -52,13 +51,7 @@ struct Flags {
 };
 
 absl::Status CheckFlags(const Flags& flags) {
-  std::string_view index = flags.device;
-  const bool is_gpu = absl::ConsumePrefix(&index, "cuda:") && !index.empty() &&
-                      std::ranges::all_of(index, absl::ascii_isdigit);
-  if (flags.device != "auto" && flags.device != "cpu" && !is_gpu) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--device: '", flags.device, "' is not auto, cpu or cuda:N"));
-  }
+  RETURN_IF_ERROR(CheckDeviceFlag(flags.device));
   if (flags.name.size() > kMaxNameBytes || flags.name != Printable(flags.name) ||
       flags.name.find('\n') != std::string::npos) {
     return absl::InvalidArgumentError(

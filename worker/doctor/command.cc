@@ -16,15 +16,15 @@
 
 #include "ATen/Parallel.h"
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/strip.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "common/base/signals.h"
+#include "common/base/status_macros.h"
 #include "common/base/subprocess.h"
 #include "common/base/version.h"
+#include "worker/daemon/device_flag.h"
 #include "worker/daemon/host.h"
 #include "worker/doctor/probes.h"
 #include "worker/doctor/trials.h"
@@ -48,13 +48,7 @@ struct Flags {
 };
 
 absl::Status CheckFlags(const Flags& flags) {
-  std::string_view index = flags.device;
-  const bool is_gpu = absl::ConsumePrefix(&index, "cuda:") && !index.empty() &&
-                      std::ranges::all_of(index, absl::ascii_isdigit);
-  if (flags.device != "auto" && flags.device != "cpu" && !is_gpu) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--device: '", flags.device, "' is not auto, cpu or cuda:N"));
-  }
+  RETURN_IF_ERROR(CheckDeviceFlag(flags.device));
   for (const std::string& check : flags.checks) {
     if (std::ranges::find(kChecks, check) != kChecks.end()) continue;
     return absl::InvalidArgumentError(

@@ -7,6 +7,7 @@
 #include "ATen/ops/zeros.h"
 #include "absl/strings/str_format.h"
 #include "common/job/job.h"
+#include "common/job/model_size.h"
 #include "worker/comm/exchange.h"
 #include "worker/models/job_model.h"
 #include "worker/trainer/errors.h"
@@ -40,7 +41,7 @@ Replicas ConnectReplicas(const LocalModel& model, const std::vector<Parameter*>&
 void CheckStateFits(const v1::JobSpec& job, const std::vector<Parameter*>& parameters,
                     const Backend& backend) {
   const Layout layout = JobLayout(job);
-  const int slots = job.optimizer().name() == "adamw" ? 2 : job.optimizer().momentum() != 0 ? 1 : 0;
+  const int slots = OptimizerSlots(job.optimizer());
   double needed = 0;
   for (const Parameter* parameter : parameters) {
     const at::Tensor& value = parameter->value;
