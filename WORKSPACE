@@ -5,6 +5,7 @@ load("//third_party:conda.bzl", "conda_environment")
 conda_environment(
     name = "cpu",
     build_template = "//third_party:cpu.BUILD.tpl",
+    precompile = True,
     variable = "LOCKSTEP_CPU_ENV",
 )
 

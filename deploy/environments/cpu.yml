@@ -9,6 +9,7 @@ dependencies:
   - gtest=1.17
   - gxx_linux-64=14.4
   - libabseil=20260107
+  - libboost-devel=1.88
   - libcurl=8
   - libgrpc=1.78
   - libhwy=1.4
@@ -19,7 +20,6 @@ dependencies:
   - libutf8proc=2.11
   - mold
   - nlohmann_json=3.12
-  - onednn=3.13=omp_*
   - openssl=3
   - pcre2=10.47
   - prometheus-cpp=1.3

@@ -11,6 +11,7 @@ from tools.lint.sources import ROOT
 
 _FOLDER_FLAGS = ("-iquote", "-isystem", "-I")
 _OUTPUT_FLAGS = ("-o", "-c", "-MF")
+_IGNORED_FLAGS = ("-MD", "-frandom-seed", "-W", "-O", "-idirafter", "-includeprecompiled.h")
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def _parse(arguments: list[str], places: dict[str, Path]) -> CompileCommand:
             # An environment's headers never change, since its folder is named after its packages.
             if not folder.is_absolute() and top != "external":
                 folders.append(ROOT / local)
-        elif not argument.startswith(("-MD", "-frandom-seed", "-W", "-O")):
+        elif not argument.startswith(_IGNORED_FLAGS):
             flags.append(argument)
             local_flags.append(argument)
     return CompileCommand(arguments[0], flags, local_flags, folders)
