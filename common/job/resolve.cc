@@ -31,7 +31,8 @@ void ResolveChoices(v1::JobSpec& job, JobProblems& problems) {
   std::vector<std::string_view> schedules(kSchedules.size());
   std::ranges::transform(kSchedules, schedules.begin(), ScheduleName);
   CheckChoice("parallelism.schedule", job.parallelism().schedule(), schedules, problems);
-  CheckChoice("training.precision", job.training().precision(), {"fp32", "bf16", "fp16"}, problems);
+  CheckChoice("training.precision", job.training().precision(), {"fp32", "bf16", "fp16", "fp8"},
+              problems);
   CheckChoice("optimizer.name", job.optimizer().name(), {"adamw", "sgd"}, problems);
   CheckChoice("optimizer.decay", job.optimizer().decay(), {"constant", "linear", "cosine", "wsd"},
               problems);

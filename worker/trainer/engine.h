@@ -37,6 +37,8 @@ class AttemptLink {
   // In order, once for each step. A step's report may lag until the next one has been started.
   virtual void ReportStep(const v1::StepMetrics& metrics) = 0;
   virtual void ReportSave(const v1::SaveResult& result) = 0;
+  // Something that the job's owner should know, though training goes on.
+  virtual void ReportWarning(const std::string& /*warning*/) {}
 
   // Whether AwaitGrant would give an order at once.
   virtual bool IsGranted(int step) = 0;

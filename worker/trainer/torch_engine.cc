@@ -104,7 +104,8 @@ class TorchAttempt final : public Attempt {
     Trainer trainer(OrThrow(WithLocalFiles(spec_.job(), files)), fabric, registry_,
                     {.checkpoint = spec_.checkpoint(),
                      .weights_only = spec_.weights_only(),
-                     .token_cache = options_.token_cache});
+                     .token_cache = options_.token_cache,
+                     .warn = [&](const std::string& warning) { link.ReportWarning(warning); }});
     CheckpointSaver saver({directory, spec_.job_id(), spec_.attempt(), spec_.rank()});
     link.ReportReady();
 

@@ -1,6 +1,7 @@
 // One rank of a job: its part of the model, its data and its optimizer, one step at a time.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -27,6 +28,8 @@ class Trainer {
     // Optional: samples to train on in place of `data.train`.
     std::shared_ptr<const Dataset> data;
     TokenCacheSettings token_cache;
+    // Optional: hears what the job's owner should know, though training goes on.
+    std::function<void(const std::string&)> warn;
   };
 
   // `job` is resolved and names no files on the hub, and `fabric` is joined.
