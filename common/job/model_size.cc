@@ -18,7 +18,6 @@ TransformerSize LlamaSize(const v1::LlamaConfig& config) {
   size.experts = config.num_local_experts();
   if (size.experts > 0) size.active_mlps = config.num_experts_per_tok();
   size.tied = config.tie_word_embeddings();
-  size.attention_dropout = config.attention_dropout() > 0;
   return size;
 }
 
@@ -32,7 +31,6 @@ TransformerSize Gpt2Size(const v1::Gpt2Config& config) {
   size.head_dim = size.hidden / size.heads;
   size.learned_positions = config.n_positions();
   size.tied = config.tie_word_embeddings();
-  size.attention_dropout = config.attn_pdrop() > 0;
   size.residual_dropout = config.resid_pdrop() > 0;
   return size;
 }
@@ -49,7 +47,6 @@ TransformerSize BertSize(const v1::BertConfig& config) {
   size.tied = config.tie_word_embeddings();
   size.causal = false;
   size.head_transform = true;
-  size.attention_dropout = config.attention_probs_dropout_prob() > 0;
   size.residual_dropout = config.hidden_dropout_prob() > 0;
   return size;
 }

@@ -23,7 +23,6 @@ struct TransformerSize {
   bool tied = false;
   bool causal = true;
   bool head_transform = false;  // A dense layer before the output projection, as in BERT.
-  bool attention_dropout = false;
   bool residual_dropout = false;
 
   // Elements of the matrices. Biases and norms, a few in ten thousand, are left out.

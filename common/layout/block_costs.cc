@@ -113,6 +113,7 @@ class BlockModel {
     BlockCost cost = {.parameters = attention + model_.experts * model_.hidden};
     (model_.experts > 0 ? cost.expert_parameters : cost.parameters) +=
         std::max(1.0, local_experts) * mlp;
+    if (workload_.fp8) cost.cast_bytes = 2 * cost.parameters;
     AddProducts(cost, attention, attention, 2);
     AddProducts(cost, model_.active_mlps * mlp, std::max(1.0, local_experts) * mlp,
                 2 * std::max(1.0, local_experts));
@@ -125,9 +126,6 @@ class BlockModel {
     // Each branch keeps its input before and after the norm.
     cost.kept_bytes = 4 * stream_ + Bytes(2 * (queries + keys)) + MlpBytes();
     if (model_.residual_dropout) cost.kept_bytes += 2 * stream_;
-    if (model_.attention_dropout && !hardware_.accelerator) {
-      cost.kept_bytes += 3 * Bytes(model_.heads / tp_ * workload_.sequence_length);
-    }
     if (model_.experts > 0) {
       // The expert group's tokens are gathered, and their results reduce-scattered.
       const double gathered = choice_.mesh.ep * whole_stream_;
@@ -149,11 +147,15 @@ class BlockModel {
                       .kept_bytes = (model_.head_transform ? 4 : 2) * stream_};
     // Logits exist for a chunk of tokens at a time. Only a single chunk's are kept; with more, the
     // input's gradient is.
-    const double chunk = hardware_.accelerator ? std::max(1024.0, 0x1p26 / VocabularyRows())
+    const double chunk = hardware_.accelerator ? std::max(1024.0, 0x1p28 / VocabularyRows())
                                                : std::max(256.0, 0x1p22 / VocabularyRows());
     cost.kept_bytes += tokens_ <= chunk ? Bytes(VocabularyRows()) : whole_stream_;
+    // Their gradient overwrites them. Only a CPU widens 16-bit ones first.
+    const bool widens = !hardware_.accelerator && workload_.element_bytes < kWideBytes;
+    const double per_logit =
+        (tokens_ <= chunk ? 0 : workload_.element_bytes) + (widens ? kWideBytes : 0);
     cost.working_bytes =
-        kWideBytes * std::min(tokens_, chunk) * VocabularyRows() + 2 * whole_stream_;
+        per_logit * std::min(tokens_, chunk) * VocabularyRows() + 2 * whole_stream_;
     AddProducts(cost, cost.parameters, cost.parameters, 1);
     AddElementwise(cost, kWideBytes * tokens_ * VocabularyRows(), kEndOperations);
     AddTraffic(cost, tensor_group_.Exchange(3 * kWideBytes * tokens_ * tp_),
@@ -183,8 +185,9 @@ Workload Workload::Of(const v1::JobSpec& job, const Hardware& hardware) {
           .partition_activations = job.training().partition_activations(),
           .element_bytes = precision == "fp32" ? 4.0 : 2.0,
           .flops = precision == "fp32"   ? hardware.fp32_flops
-                   : precision == "bf16" ? hardware.bf16_flops
-                                         : hardware.fp16_flops,
+                   : precision == "fp16" ? hardware.fp16_flops
+                                         : hardware.bf16_flops,
+          .fp8 = precision == "fp8",
           .optimizer_slots = 1.0 * OptimizerSlots(job.optimizer()),
           .saves = !job.checkpoint().directory().empty()};
 }
@@ -192,6 +195,7 @@ Workload Workload::Of(const v1::JobSpec& job, const Hardware& hardware) {
 void BlockCost::Add(const BlockCost& other, double times) {
   parameters += times * other.parameters;
   expert_parameters += times * other.expert_parameters;
+  cast_bytes += times * other.cast_bytes;
   kept_bytes += times * other.kept_bytes;
   working_bytes = std::max(working_bytes, other.working_bytes);
   forward += times * other.forward;

@@ -20,6 +20,7 @@ struct Workload {
   bool partition_activations = false;
   double element_bytes = 4;
   double flops = 0;  // The hardware's, in the job's precision.
+  bool fp8 = false;
   double optimizer_slots = 0;
   bool saves = false;
 
@@ -27,10 +28,11 @@ struct Workload {
   static Workload Of(const v1::JobSpec& job, const Hardware& hardware);
 };
 
-// All but the parameters are for one microbatch. Costs add up over the blocks of a stage.
+// All but the first three are for one microbatch. Costs add up over the blocks of a stage.
 struct BlockCost {
   double parameters = 0;
   double expert_parameters = 0;
+  double cast_bytes = 0;     // Of the weights in fp8, both ways round.
   double kept_bytes = 0;     // From the forward pass until the backward pass.
   double working_bytes = 0;  // Only while it runs, so a sum of blocks has the largest.
   double forward = 0;        // Seconds, with the collectives that the pass waits for.

@@ -17,7 +17,7 @@ StateCosts StateCostsOf(const Workload& workload, const Hardware& hardware, cons
   const double element = workload.element_bytes;
   const double optimizer = kWideBytes * (workload.optimizer_slots + (element < kWideBytes ? 1 : 0));
 
-  StateCosts costs = {.memory = {.other = hardware.runtime_bytes},
+  StateCosts costs = {.memory = {.weights = share.cast_bytes, .other = hardware.runtime_bytes},
                       .update_seconds = kStepOperations * hardware.operation_seconds};
   Traffic gradients;
   Traffic weights;

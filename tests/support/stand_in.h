@@ -1,9 +1,8 @@
 // An accelerator made of host memory, on which a GPU's mistakes fail without a GPU.
 //
-// It computes with the CPU's kernels, but as a libtorch device of its own:
+// It computes with the reference kernels on the CPU, but as a libtorch device of its own:
 // - An operation on tensors of two devices throws.
 // - Its pointers cannot be dereferenced, and new memory is NaN.
-// - Backward passes run on another thread.
 // - An asynchronous copy to the host arrives only when the host waits for it.
 // - It notes whatever would make the host wait for a GPU.
 #pragma once
@@ -16,7 +15,7 @@
 
 namespace lockstep {
 
-// One of eight. Each rank needs its own, because a device has one thread for backward passes.
+// One of eight. Each rank needs its own, because waits are noted by device.
 c10::Device StandInDevice(int index);
 
 // For RankOptions::adapt. Its groups take only that device's tensors.

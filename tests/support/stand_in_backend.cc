@@ -3,6 +3,7 @@
 #include "tests/support/forwarding_backend.h"
 #include "tests/support/stand_in.h"
 #include "tests/support/stand_in_runtime.h"
+#include "worker/kernels/library.h"
 
 namespace lockstep {
 namespace {
@@ -61,6 +62,19 @@ class StandInBackend final : public ForwardingBackend {
 };
 
 }  // namespace
+
+// The reference, with the choices of a GPU that it can follow.
+const DeviceKernels* LinkedKernels() {
+  static const DeviceKernels linked = [] {
+    Kernels kernels = ReferenceKernels();
+    kernels.grouped_product = library::GroupedProduct;
+    kernels.row_multiple = 64;
+    // The last of the devices is an older one.
+    return DeviceKernels{c10::kPrivateUse1, kernels,
+                         [](c10::Device device) { return device.index() < 7; }};
+  }();
+  return &linked;
+}
 
 std::unique_ptr<Backend> OnStandIn(std::unique_ptr<Backend> cpu, int index) {
   return std::make_unique<StandInBackend>(std::move(cpu), StandInDevice(index));

@@ -1,57 +1,49 @@
 #include "worker/kernels/attention.h"
 
+#include <algorithm>
 #include <cmath>
-#include <limits>
-#include <mutex>
+#include <utility>
 
-#include "ATen/Context.h"
 #include "ATen/ops/arange.h"
-#include "ATen/ops/mul.h"
-#include "ATen/ops/scaled_dot_product_attention.h"
 #include "ATen/ops/tensor.h"
+#include "absl/strings/str_cat.h"
+#include "worker/device/marker.h"
 #include "worker/kernels/autograd.h"
-#include "worker/kernels/cpu_attention.h"
-#include "worker/kernels/ops.h"
+#include "worker/kernels/table.h"
+#include "worker/kernels/views.h"
 
 namespace lockstep {
 namespace {
 
-// Element i pairs with i + head_dim / 2. A sign of -1 rotates back, which is the gradient.
-void Rotate(const at::Tensor& to, const at::Tensor& from, const Rotation& rotation, int sign) {
-  if (RotateOnCpu(to, from, rotation, sign)) return;
-  if (!rotation.cos.defined()) {
-    to.copy_(from);
-    return;
-  }
-  const Tensors x = from.chunk(2, -1);
-  Tensors y = to.chunk(2, -1);
-  at::mul_out(y[0], x[0], rotation.cos).addcmul_(x[1], rotation.sin, -sign);
-  at::mul_out(y[1], x[1], rotation.cos).addcmul_(x[0], rotation.sin, sign);
+// Without a history, and contiguous in the last dimension.
+Heads PlainHeads(const Heads& heads) {
+  const auto plain = [](const at::Tensor& x) {
+    return x.stride(3) == 1 ? RawView(x, x.sizes(), x.strides()) : Plain(x);
+  };
+  return {plain(heads.query), plain(heads.key), plain(heads.value)};
 }
 
-at::Tensor CausalMask(const at::Tensor& like, int64_t queries, int64_t keys) {
-  return like.new_full({queries, keys}, -std::numeric_limits<double>::infinity())
-      .triu_(keys - queries + 1);
+void CheckFit(const Heads& heads, const AttendOptions& options) {
+  const auto& [query, key, value] = heads;
+  TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && key.sizes() == value.sizes() &&
+                  key.size(0) == query.size(0) && query.size(2) % key.size(2) == 0 &&
+                  key.size(3) == query.size(3) && (key.size(1) >= query.size(1) || !options.causal),
+              "attention cannot take queries ", query.sizes(), ", keys ", key.sizes(),
+              " and values ", value.sizes());
+  const at::Tensor& starts = options.document_starts;
+  TORCH_CHECK(!starts.defined() || starts.sizes() == query.sizes().slice(0, 2),
+              "attention needs a document's start for each query");
+  TORCH_CHECK(options.causal || options.window == 0, "only causal attention takes a window");
 }
 
-// starts: [batch, queries] -> [batch, 1, queries, keys]
-at::Tensor DocumentMask(const at::Tensor& like, const at::Tensor& starts, int64_t keys) {
-  const int64_t queries = starts.size(1);
-  const at::Tensor position = at::arange(keys, starts.options());
-  const at::Tensor hidden = position.lt(starts.unsqueeze(2));
-  hidden.slice(2, keys - queries).logical_or_(starts.unsqueeze(1).gt(starts.unsqueeze(2)));
-  return like.new_zeros(hidden.sizes())
-      .masked_fill_(hidden, -std::numeric_limits<double>::infinity())
-      .unsqueeze(1);
-}
-
-// A CPU has no fused attention with dropout, and its fallback draws from the process's generator.
-at::Tensor AttendUnfused(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                         const at::Tensor& mask, const AttendOptions& options) {
-  const double scale = 1 / std::sqrt(static_cast<double>(query.size(-1)));
-  at::Tensor scores = (query * scale).matmul(key.transpose(-1, -2));
-  if (mask.defined()) scores = scores + mask;
-  return Dropout(scores.softmax(-1), options.dropout, options.seed).matmul(value);
+std::string UnfusedWarning(const at::Tensor& query, const AttendOptions& options) {
+  return absl::StrCat(
+      "attention takes the slow quadratic path: this device has no fused kernel for ",
+      c10::toString(query.scalar_type()), " heads of ", query.size(3),
+      options.mask.defined()              ? " with a mask"
+      : options.document_starts.defined() ? " with documents kept apart"
+                                          : "",
+      "; it does best with bf16 or fp16, and a head size that is a multiple of 8 up to 256");
 }
 
 }  // namespace
@@ -77,70 +69,89 @@ Rotation Rotation::ForPositions(int64_t positions, int64_t head_dim, double thet
   return ForPositions(positions, RotaryFrequencies(head_dim, theta), options);
 }
 
-Heads SplitHeads(const at::Tensor& qkv, int64_t kv_heads, const Rotation& rotation) {
-  const std::vector<int64_t> shape = qkv.sizes().vec();
-  const int64_t heads = shape[2] - 2 * kv_heads;
-  const at::Tensor input = qkv.detach();
-  const at::Tensor copy = input.new_empty(shape);
-  Rotate(copy.narrow(2, 0, heads + kv_heads), input.narrow(2, 0, heads + kv_heads), rotation, 1);
-  Rotate(copy.slice(2, heads + kv_heads), input.slice(2, heads + kv_heads), {}, 1);
+Heads SplitHeads(const at::Tensor& qkv, int64_t batch, int64_t kv_heads, int64_t head_dim,
+                 const Rotation& rotation) {
+  const Kernels& kernels = KernelsFor(qkv);
+  const at::Tensor all = Plain(qkv);
+  const int64_t length = all.size(0) / batch;
+  const int64_t width = all.size(1);
+  const int64_t heads = width / head_dim - 2 * kv_heads;
+  const auto part = [&](int64_t first, int64_t count) {
+    return RawView(all, {batch, length, count, head_dim}, {length * width, width, head_dim, 1},
+                   first * head_dim);
+  };
+  if (rotation.cos.defined()) {
+    TORCH_CHECK(rotation.cos.size(0) >= length && rotation.cos.size(2) * 2 == head_dim,
+                "the rotation ", rotation.cos.sizes(), " does not fit ", length, " heads of ",
+                head_dim);
+    const RawScope raw;
+    kernels.rotate(part(0, heads + kv_heads), rotation);
+  }
+  Tensors parts =
+      Differentiable({part(0, heads), part(heads, kv_heads), part(heads + kv_heads, kv_heads)},
+                     {qkv}, [=, &kernels](const Tensors& dy) {
+                       const RawScope raw;
+                       const at::Tensor joined =
+                           kernels.rotate_backward(PlainHeads({dy[0], dy[1], dy[2]}), rotation);
+                       return Tensors{Reshaped(joined, {batch * length, width})};
+                     });
+  return {std::move(parts[0]), std::move(parts[1]), std::move(parts[2])};
+}
 
-  const Tensors parts = Differentiable(
-      copy.split_with_sizes({heads, kv_heads, kv_heads}, 2), {qkv}, [=](const Tensors& gradients) {
-        const at::Tensor result = gradients[0].new_empty(shape);
-        const Tensors into = result.split_with_sizes({heads, kv_heads, kv_heads}, 2);
-        Rotate(into[0], gradients[0], rotation, -1);
-        Rotate(into[1], gradients[1], rotation, -1);
-        Rotate(into[2], gradients[2], {}, -1);
-        return Tensors{result};
-      });
-  return {parts[0], parts[1], parts[2]};
+DocumentBounds DocumentBounds::Of(const at::Tensor& starts, int64_t keys, c10::Device device) {
+  const auto start = starts.accessor<int64_t, 2>();
+  const int64_t queries = starts.size(1);
+  TORCH_CHECK(starts.size(0) * keys <= INT32_MAX, "a microbatch has 2^31 tokens or more");
+  DocumentBounds bounds;
+  std::vector<std::pair<int64_t, int64_t>> ends = {{0, 0}};
+  const auto end_at = [&](int64_t query, int64_t key) {
+    if (key == ends.back().second) return;
+    bounds.most_queries = std::max(bounds.most_queries, query - ends.back().first);
+    bounds.most_keys = std::max(bounds.most_keys, key - ends.back().second);
+    ends.emplace_back(query, key);
+  };
+  for (int64_t row = 0; row < starts.size(0); ++row) {
+    // The keys before the first query's document become one more, which has no queries.
+    for (int64_t i = 0; i < queries; ++i) {
+      if (i == 0 || start[row][i] != start[row][i - 1]) {
+        end_at(row * queries + i, row * keys + start[row][i]);
+      }
+    }
+    end_at((row + 1) * queries, (row + 1) * keys);
+  }
+  const at::Tensor host = HostBuffer({2, std::ssize(ends)}, at::kInt, device);
+  auto table = host.accessor<int32_t, 2>();
+  for (int64_t i = 0; i < std::ssize(ends); ++i) {
+    table[0][i] = static_cast<int32_t>(ends[i].first);
+    table[1][i] = static_cast<int32_t>(ends[i].second);
+  }
+  const at::Tensor both = host.to(device, at::kInt, /*non_blocking=*/true);
+  bounds.queries = both[0];
+  bounds.keys = both[1];
+  return bounds;
 }
 
 at::Tensor Attend(const Heads& heads, const AttendOptions& options) {
-  if (CanAttendOnCpu(heads, options)) return AttendOnCpu(heads, options);
-  const at::Tensor query = heads.query.transpose(1, 2);
-  at::Tensor key = heads.key.transpose(1, 2);
-  at::Tensor value = heads.value.transpose(1, 2);
-  const bool fused = options.dropout == 0 || query.is_cuda();
-
-  // The fused kernels' own causal mask needs a square, and combines with no other.
-  at::Tensor mask = options.mask.defined() ? options.mask.to(query.scalar_type()) : at::Tensor();
-  if (options.document_starts.defined()) {
-    const at::Tensor documents = DocumentMask(query, options.document_starts, key.size(2));
-    mask = mask.defined() ? mask + documents : documents;
+  CheckFit(heads, options);
+  const at::Tensor& query = heads.query;
+  const Kernels& kernels = KernelsFor(query);
+  const bool plain = query.size(1) == heads.key.size(1) && !options.mask.defined() &&
+                     !options.document_starts.defined() && options.window == 0;
+  Attended attended =
+      (plain ? kernels.attention : kernels.variable_length_attention)(PlainHeads(heads), options);
+  if (!attended.fused && kernels.accelerated && options.warn) {
+    options.warn(UnfusedWarning(query, options));
   }
-  if (options.causal && (mask.defined() || !fused || query.size(2) != key.size(2))) {
-    const at::Tensor causal = CausalMask(query, query.size(2), key.size(2));
-    mask = mask.defined() ? mask + causal : causal;
-  }
-
-  // Of CUDA's fused kernels, only the 16-bit one without a mask shares key-value heads.
-  const int64_t group = query.size(1) / key.size(1);
-  if (group > 1 && (!fused || (query.is_cuda() && (mask.defined() || query.element_size() > 2)))) {
-    const auto repeat = [&](const at::Tensor& x) {
-      return x.unsqueeze(2).expand({-1, -1, group, -1, -1}).flatten(1, 2);
-    };
-    key = repeat(key);
-    value = repeat(value);
-  }
-
-  at::Tensor output;
-  if (fused) {
-    if (options.dropout > 0) {
-      // The kernel takes no generator.
-      at::Generator generator = at::globalContext().defaultGenerator(query.device());
-      const std::scoped_lock lock(generator.mutex());
-      generator.set_current_seed(options.seed);
-    }
-    output = at::scaled_dot_product_attention(
-        query, key, value, mask.defined() ? std::optional(mask) : std::nullopt, options.dropout,
-        /*is_causal=*/options.causal && !mask.defined(), /*scale=*/std::nullopt,
-        /*enable_gqa=*/query.size(1) != key.size(1));
-  } else {
-    output = AttendUnfused(query, key, value, mask, options);
-  }
-  return output.transpose(1, 2).flatten(2).flatten(0, 1);
+  const at::Tensor output = Plain(attended.output);
+  auto backward = [backward = std::move(attended.backward),
+                   shape = at::DimVector(query.sizes())](const Tensors& dy) {
+    auto [of_heads, of_mask] = backward(Reshaped(Plain(dy[0]), shape));
+    return Tensors{of_heads.query, of_heads.key, of_heads.value, of_mask};
+  };
+  return Differentiable(
+             {Reshaped(output, {query.size(0) * query.size(1), query.size(2) * query.size(3)})},
+             {query, heads.key, heads.value, options.mask}, std::move(backward))
+      .front();
 }
 
 }  // namespace lockstep

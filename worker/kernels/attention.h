@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <string>
 #include <vector>
 
 #include "ATen/core/Tensor.h"
@@ -15,7 +17,8 @@ struct Heads {
   at::Tensor value;
 };
 
-// The angles of rotary position embedding, [length, 1, head_dim / 2] each.
+// The angles of rotary position embedding, [length or more, 1, head_dim / 2] each. Element i of a
+// head pairs with element i + head_dim / 2.
 struct Rotation {
   at::Tensor cos;
   at::Tensor sin;
@@ -29,20 +32,39 @@ struct Rotation {
 // How far each pair of a head's elements turns from one position to the next, in radians.
 std::vector<double> RotaryFrequencies(int64_t head_dim, double theta);
 
-// Takes qkv: [batch, length, heads + 2 * kv_heads, head_dim] apart, and rotates its queries and
-// keys as Llama does, unless `rotation` is empty.
-Heads SplitHeads(const at::Tensor& qkv, int64_t kv_heads, const Rotation& rotation);
+// Takes qkv: [batch * length, (heads + 2 * kv_heads) * head_dim] apart, and rotates its queries and
+// keys as Llama does, unless `rotation` is empty. That overwrites `qkv`.
+Heads SplitHeads(const at::Tensor& qkv, int64_t batch, int64_t kv_heads, int64_t head_dim,
+                 const Rotation& rotation);
+
+// The documents of a batch as variable-length attention takes them: with all sequences one after
+// another, document i has queries [queries[i], queries[i + 1]), and keys likewise.
+struct DocumentBounds {
+  at::Tensor queries;  // int32 [documents + 1] each, on the device.
+  at::Tensor keys;
+  int64_t most_queries = 0;  // Of one document.
+  int64_t most_keys = 0;
+
+  // From AttendOptions::document_starts on the host, for queries that are the last of `keys`.
+  static DocumentBounds Of(const at::Tensor& starts, int64_t keys, c10::Device device);
+};
 
 struct AttendOptions {
   // The queries are the last positions of the keys, and each sees those up to its own.
   bool causal = true;
-  // Added to the scores; broadcasts to [batch, heads, queries, keys].
+  // Added to the scores; broadcasts to [batch, heads, queries, keys]. No fused kernel takes one.
   at::Tensor mask;
   double dropout = 0;
   uint64_t seed = 0;
   // Optional, int64 [batch, queries]: the key at which each query's document starts. A query then
   // sees only its own document.
   at::Tensor document_starts;
+  // The same documents. If they are left out, the host has to read the starts.
+  DocumentBounds document_bounds;
+  // If positive, a causal query sees only so many keys, its own included.
+  int64_t window = 0;
+  // Optional: hears if an accelerator has no fused kernel for the call.
+  std::function<void(const std::string&)> warn;
 };
 
 // -> [batch * length, heads * head_dim]

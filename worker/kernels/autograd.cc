@@ -4,6 +4,7 @@
 #include <memory>
 #include <utility>
 
+#include "c10/core/AutogradState.h"
 #include "torch/csrc/autograd/autograd.h"
 #include "torch/csrc/autograd/function.h"
 
@@ -28,6 +29,17 @@ class HandWritten final : public autograd::Node {
   BackwardFunction backward_;
 };
 
+// Without it each backward pass would wake the device's own thread, and then wait for it.
+class OnThisThread {
+ public:
+  OnThisThread() { state_.set_multithreading_enabled(false); }
+  ~OnThisThread() { state_.set_multithreading_enabled(before_); }
+
+ private:
+  c10::AutogradState& state_ = c10::AutogradState::get_tls_state();
+  bool before_ = state_.get_multithreading_enabled();
+};
+
 class GradientHook final : public autograd::PostAccumulateGradHook {
  public:
   explicit GradientHook(std::function<void()> hook) : hook_(std::move(hook)) {}
@@ -43,7 +55,7 @@ class GradientHook final : public autograd::PostAccumulateGradHook {
 Tensors Differentiable(Tensors outputs, const Tensors& inputs, BackwardFunction backward,
                        bool has_parameters) {
   const bool needed = has_parameters || std::ranges::any_of(inputs, [](const at::Tensor& input) {
-                        return input.requires_grad();
+                        return input.defined() && input.requires_grad();
                       });
   if (!needed || !c10::GradMode::is_enabled()) return outputs;
   const std::shared_ptr<HandWritten> node(new HandWritten(std::move(backward)),
@@ -70,7 +82,23 @@ at::Tensor Differentiable(const at::Tensor& output, const at::Tensor& input,
 }
 
 void Backpropagate(const Tensors& roots, const Tensors& gradients) {
-  if (!roots.empty()) autograd::backward(roots, gradients);
+  if (roots.empty()) return;
+  const OnThisThread here;
+  autograd::backward(roots, gradients);
+}
+
+Tensors Gradients(const at::Tensor& root, const at::Tensor& gradient, const Tensors& leaves) {
+  // A graph of one node, which is the usual one, needs no engine.
+  autograd::Node& node = *root.grad_fn();
+  const auto leads_to = [](const autograd::Edge& edge, const at::Tensor& leaf) {
+    return edge.function == autograd::impl::try_get_grad_accumulator(leaf);
+  };
+  if (node.num_inputs() == 1 && std::ranges::equal(node.next_edges(), leaves, leads_to)) {
+    const c10::NoGradGuard no_grad;
+    return node({gradient});
+  }
+  const OnThisThread here;
+  return autograd::grad({root}, leaves, {gradient});
 }
 
 void SetGradientHook(const at::Tensor& leaf, std::function<void()> hook) {

@@ -30,6 +30,9 @@ at::Tensor Differentiable(const at::Tensor& output, const at::Tensor& input,
 // Backpropagates `gradients` from `roots` into the leaves that they depend on.
 void Backpropagate(const Tensors& roots, const Tensors& gradients);
 
+// The gradients of `leaves`, given that of `root`.
+Tensors Gradients(const at::Tensor& root, const at::Tensor& gradient, const Tensors& leaves);
+
 // Calls `hook` whenever a backward pass has added to the gradient of `leaf`. Null removes it.
 void SetGradientHook(const at::Tensor& leaf, std::function<void()> hook);
 

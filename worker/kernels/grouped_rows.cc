@@ -3,9 +3,7 @@
 #include <algorithm>
 
 #include "ATen/TensorOperators.h"
-#include "ATen/ops/_grouped_mm.h"
 #include "ATen/ops/arange.h"
-#include "ATen/ops/bmm.h"
 #include "ATen/ops/cat.h"
 #include "worker/kernels/ops.h"
 
@@ -14,6 +12,7 @@ namespace {
 
 // CUDA's grouped product wants groups that are multiples of 16 bytes long.
 constexpr int64_t kFusedTile = 16;
+constexpr int64_t kFusedGroups = 1023;  // The most that it takes.
 
 // An index past the last row gives zeros.
 at::Tensor Take(const at::Tensor& rows, const at::Tensor& index) {
@@ -25,12 +24,13 @@ at::Tensor Take(const at::Tensor& rows, const at::Tensor& index) {
 }  // namespace
 
 GroupedRows::Method GroupedRows::MethodFor(const std::vector<at::Tensor>& weights) {
-  if (weights.front().is_cpu()) return Method::kLoop;
   const auto fits = [](const at::Tensor& weight) {
-    return weight.scalar_type() == at::kBFloat16 && weight.numel() > 0 && weight.size(1) % 8 == 0 &&
-           weight.size(2) % 8 == 0 && weight.storage_offset() % 8 == 0;
+    return weight.scalar_type() == at::kBFloat16 && weight.size(0) <= kFusedGroups &&
+           KernelsFor(weight).grouped_product != ReferenceKernels().grouped_product &&
+           weight.size(1) % 8 == 0 && weight.size(2) % 8 == 0 && weight.storage_offset() % 8 == 0;
   };
-  return std::ranges::all_of(weights, fits) ? Method::kFused : Method::kTiles;
+  if (std::ranges::all_of(weights, fits)) return Method::kFused;
+  return weights.front().is_cpu() ? Method::kLoop : Method::kTiles;
 }
 
 GroupedRows::GroupedRows(const at::Tensor& group_of, int64_t groups, int64_t most, Method method)
@@ -54,6 +54,8 @@ GroupedRows::GroupedRows(const at::Tensor& group_of, int64_t groups, int64_t mos
     group_of_tile_ = starts.ge(ends.narrow(0, 0, groups - 1)).sum(1);
   }
 
+  // A row's slot is its place in the sorted order, moved on by the padding of the groups before its
+  // own. Rows of no group go to one slot past the end, which is then cut off.
   const at::Tensor numbers = at::arange(rows, ends.options());
   const at::Tensor order = group_of.argsort(/*stable=*/true, 0, /*descending=*/false);
   const at::Tensor padding_before = (ends - sizes) - (counts.cumsum(0) - counts);
@@ -77,7 +79,9 @@ at::Tensor GroupedRows::Tiled(const at::Tensor& packed) const {
 }
 
 at::Tensor GroupedRows::Multiply(const at::Tensor& packed, const at::Tensor& weights) const {
-  if (method_ == Method::kFused) return at::_grouped_mm(packed.contiguous(), weights, ends_);
+  if (method_ == Method::kFused) {
+    return KernelsFor(weights).grouped_product(packed.contiguous(), weights, ends_);
+  }
   if (method_ == Method::kTiles) {
     return Tiled(packed).bmm(weights.index_select(0, group_of_tile_)).flatten(0, 1);
   }
@@ -89,14 +93,10 @@ at::Tensor GroupedRows::Multiply(const at::Tensor& packed, const at::Tensor& wei
 void GroupedRows::AccumulateProducts(const at::Tensor& sums, const at::Tensor& left,
                                      const at::Tensor& right) const {
   if (method_ == Method::kFused) {
-    sums.add_(at::_grouped_mm(left.contiguous().t(), right.contiguous(), ends_));
+    sums.add_(KernelsFor(left).grouped_product(left.contiguous().t(), right.contiguous(), ends_));
   } else if (method_ == Method::kTiles) {
-    const at::Tensor a = Tiled(left).transpose(1, 2);
-    const at::Tensor b = Tiled(right);
-    const at::ScalarType wide = sums.scalar_type();
-    // Only cuBLAS multiplies 16-bit inputs into fp32.
-    const bool direct = sums.is_cuda() && a.scalar_type() != wide;
-    sums.index_add_(0, group_of_tile_, direct ? at::bmm(a, b, wide) : a.to(wide).bmm(b.to(wide)));
+    sums.index_add_(0, group_of_tile_,
+                    KernelsFor(left).batched_product(Tiled(left).transpose(1, 2), Tiled(right)));
   } else {
     const std::vector<at::Tensor> a = left.split_with_sizes(sizes_);
     const std::vector<at::Tensor> b = right.split_with_sizes(sizes_);

@@ -1,4 +1,3 @@
-#include "ATen/ops/gelu.h"
 #include "worker/models/transformers.h"
 #include "worker/nn/embedding.h"
 
@@ -62,9 +61,8 @@ Layer BuildTransform(const BuildContext& build, const v1::BertConfig& config) {
   const ReplicatedLinear dense(build, prefix + "dense", hidden, hidden,
                                {.bias = true, .stddev = config.initializer_range()});
   const Norm norm = Norm::LayerNorm(build, prefix + "LayerNorm", hidden, config.layer_norm_eps());
-  return [=](Context& context, const at::Tensor& x) {
-    return norm(context, at::gelu(dense(context, x)));
-  };
+  return
+      [=](Context& context, const at::Tensor& x) { return norm(context, Gelu(dense(context, x))); };
 }
 
 }  // namespace

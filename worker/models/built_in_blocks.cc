@@ -1,6 +1,5 @@
 #include <stdexcept>
 
-#include "ATen/ops/gelu.h"
 #include "ATen/ops/relu.h"
 #include "ATen/ops/silu.h"
 #include "absl/strings/str_cat.h"
@@ -69,7 +68,7 @@ BlockDefinition Nonlinearity(BlockOptions& options) {
   }
   return LayerBlock(options.settings(), hidden, hidden, [=](const BuildContext&) {
     return [=](Context&, const at::Tensor& x) {
-      if (name == "gelu") return at::gelu(x);
+      if (name == "gelu") return Gelu(x);
       return name == "relu" ? at::relu(x) : at::silu(x);
     };
   });

@@ -117,7 +117,7 @@ absl::StatusOr<ModelGraph> Model(const v1::JobSpec& job, const BlockRegistry& re
 
 at::ScalarType ComputeType(const v1::JobSpec& job) {
   const std::string& precision = job.training().precision();
-  if (precision == "bf16") return at::kBFloat16;
+  if (precision == "bf16" || precision == "fp8") return at::kBFloat16;
   return precision == "fp16" ? at::kHalf : at::kFloat;
 }
 

@@ -26,7 +26,10 @@ Block BuildHead(const BuildContext& build, const HeadOptions& options,
   const Parameter* bias = nullptr;
   if (!options.bias.empty()) {
     const Range rows = weight.shards[0].spec.box[0];
-    bias = &build.Create({{.spec = ShardSpec::Slice(options.bias, {vocabulary}, 0, rows)}});
+    Parameter& own =
+        build.Create({{.spec = ShardSpec::Slice(options.bias, {vocabulary}, 0, rows)}});
+    own.pad_rows = true;
+    bias = &own;
   }
   if (settings.logits) {
     const ColumnParallelLinear projection(build.tp, weight, bias);

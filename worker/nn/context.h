@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "worker/comm/communicator.h"
+#include "worker/kernels/attention.h"
 #include "worker/kernels/autograd.h"
 #include "worker/nn/parameter.h"
 #include "worker/nn/random.h"
@@ -51,6 +52,7 @@ class WeightGradientQueue {
   // Runs `work` now, unless Defer was called.
   void Add(std::function<void()> work);
   void Defer() { deferring_ = true; }
+  bool deferring() const { return deferring_; }
   void Drain();
 
  private:
@@ -97,6 +99,10 @@ struct Context {
   // Defined if documents must not see each other. int64 [batch, length]: where in its whole
   // sequence each token's document starts.
   at::Tensor document_starts;
+  DocumentBounds document_bounds;  // Optional: the same, as attention takes them.
+
+  // Optional: hears what the job's owner should know.
+  std::function<void(const std::string&)> warn;
 
   // Keeps `x` for the later slices. Gives what the earlier ones kept at this point of the block,
   // joined with `x` along `dimension`; gradients flow back to them.

@@ -13,4 +13,9 @@ namespace lockstep {
 at::Tensor VocabularyParallelCrossEntropy(Communicator& group, const at::Tensor& logits,
                                           const at::Tensor& targets, int64_t vocabulary);
 
+// The same, but the backward pass overwrites the logits with their gradient. They may have more
+// columns, which are padding.
+at::Tensor CrossEntropyInPlace(Communicator& group, const at::Tensor& logits,
+                               const at::Tensor& targets, int64_t vocabulary);
+
 }  // namespace lockstep

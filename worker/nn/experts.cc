@@ -1,6 +1,7 @@
 #include "worker/nn/experts.h"
 
 #include <algorithm>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
@@ -50,6 +51,7 @@ MixtureOfExperts::MixtureOfExperts(const BuildContext& build, const std::string&
             .initial = {.stddev = options.stddev},
             .copies = tp_.size(),
             .partial_gradient = true}})) {
+  if (build.store->fp8()) throw std::invalid_argument("experts cannot be trained in fp8");
   const Range features = EvenSplit(options.intermediate, tp_.size(), tp_.rank());
   std::vector<ParameterShard> up;
   std::vector<ParameterShard> down;

@@ -4,39 +4,98 @@
 
 #include "ATen/ops/cat.h"
 #include "worker/kernels/ops.h"
+#include "worker/kernels/views.h"
 #include "worker/nn/regions.h"
 
 namespace lockstep {
 namespace {
 
-// With a `region`, x enters it first. Doing that here lets the sum of the input's gradient overlap
-// the weight's gradient, and under sequence parallelism keeps only this rank's tokens of x.
+// The input or the output's gradient, in the form that a weight's products take.
+struct Operand {
+  at::Tensor tensor;  // Undefined in fp8.
+  Fp8Cast cast;
+
+  Operand(const Parameter& weight, const at::Tensor& x, const Fp8Request& request) {
+    if (weight.fp8) {
+      cast = KernelsFor(x).cast_to_fp8(Plain(x), request);
+    } else {
+      tensor = x;
+    }
+  }
+};
+
+// x times the weight's transpose, or going `back`, times the weight.
+at::Tensor Multiply(const Operand& x, const Parameter& weight, bool back,
+                    const at::Tensor& bias = {}) {
+  const at::Tensor& value = weight.value;
+  if (!weight.fp8) return MatrixProduct(x.tensor, back ? value : Transposed(value), bias);
+  const Kernels& kernels = KernelsFor(value);
+  if (!weight.cast.plain.data.defined()) weight.cast = kernels.cast_to_fp8(value, {});
+  const Fp8Matrix& right = back ? weight.cast.transposed : weight.cast.plain;
+  const at::Tensor y = value.new_empty({x.cast.plain.rows, right.rows});
+  kernels.fp8_product(y, x.cast.plain, right);
+  return bias.defined() ? y.add_(bias) : y;
+}
+
+void AccumulateGradient(const Parameter& weight, const Operand& dy, const Operand& x) {
+  if (!weight.fp8) return AccumulateProduct(weight.gradient, Transposed(dy.tensor), x.tensor);
+  KernelsFor(weight.value).fp8_product(weight.gradient, dy.cast.transposed, x.cast.transposed);
+}
+
+// With a `region`, x enters it first. Doing that here lets the backward pass overlap both of its
+// collectives: gathering x again with the input's gradient, and summing that with the weight's.
 at::Tensor Product(Context& context, const at::Tensor& x, const Parameter& weight,
                    const Parameter* bias, const std::optional<TensorParallel>& region) {
-  const auto input = [region, kept = x.variable_data()] {
-    return region ? StartGatheringTokens(*region, kept) : Arriving{kept, {}};
-  };
-  const at::Tensor y =
-      MatrixProduct(input().Wait(), weight.value.t(), bias ? bias->value : at::Tensor());
-
+  TORCH_CHECK(x.dim() == 2 && x.size(1) == weight.value.size(1), weight.name(), " of ",
+              weight.value.sizes(), " cannot take ", x.sizes());
+  const bool train_weight = weight.trainable();
   const bool train_bias = bias != nullptr && bias->trainable();
+  // Under sequence parallelism only this rank's tokens are kept.
+  const bool gathers = region && region->sequence_parallel;
+  const at::Tensor own = x.variable_data();
+  Operand input(weight, gathers ? StartGatheringTokens(*region, own).Wait() : own,
+                {.transposed = train_weight && !gathers && c10::GradMode::is_enabled()});
+  const at::Tensor y = Multiply(input, weight, /*back=*/false, bias ? bias->value : at::Tensor());
+  input.cast.plain = {};
+  if (gathers) input.tensor = own;
+
   const auto backward = [=, &weight, queue = context.weight_gradients,
-                         wanted = x.requires_grad()](const at::Tensor& dy) {
-    Arriving dx;
-    if (wanted) dx.tensor = MatrixProduct(dy, weight.value);
-    if (wanted && region) dx = StartSumming(*region, dx.tensor);
-    const auto accumulate = [=, &weight] {
-      if (weight.trainable()) AccumulateProduct(weight.gradient, dy.t(), input().Wait());
-      if (train_bias) bias->gradient.add_(dy.sum(0, false, bias->gradient.scalar_type()));
+                         wanted = x.requires_grad()](const at::Tensor& gradient) {
+    const bool deferred = queue != nullptr && queue->deferring();
+    const auto start_gathering = [=] {
+      return gathers && train_weight ? StartGatheringTokens(*region, input.tensor) : Arriving();
     };
-    if (queue != nullptr) {
-      queue->Add(accumulate);
+    Arriving all_tokens = deferred ? Arriving() : start_gathering();
+    Operand dy(weight, gradient, {.gradient = true, .plain = wanted, .transposed = train_weight});
+    Arriving dx;
+    if (wanted) dx.tensor = Multiply(dy, weight, /*back=*/true);
+    if (wanted && region) dx = StartSumming(*region, dx.tensor);
+    dy.cast.plain = {};
+    if (train_bias) dy.tensor = gradient;
+
+    const auto accumulate = [=, &weight](Arriving& gathered) {
+      if (train_bias) bias->gradient.add_(dy.tensor.sum(0, false, bias->gradient.scalar_type()));
+      if (!train_weight) return;
+      AccumulateGradient(weight, dy,
+                         gathers ? Operand(weight, gathered.Wait(), {.plain = false}) : input);
+    };
+    if (deferred) {
+      queue->Add([=] {
+        Arriving gathered = start_gathering();
+        accumulate(gathered);
+      });
     } else {
-      accumulate();
+      accumulate(all_tokens);
     }
     return dx.Wait();
   };
-  return Differentiable(y, x, backward, weight.trainable() || train_bias);
+  return Differentiable(y, x, backward, train_weight || train_bias);
+}
+
+// The weight of a layer's product, which is in fp8 if the job asks for that.
+const Parameter* LayerWeight(const BuildContext& build, Parameter& weight) {
+  weight.fp8 = build.store->fp8();
+  return &weight;
 }
 
 Range SplitInUnits(int64_t total, int64_t unit, int parts, int index) {
@@ -62,7 +121,8 @@ at::Tensor AddBias(const at::Tensor& x, const Parameter& bias) {
 
 ReplicatedLinear::ReplicatedLinear(const BuildContext& build, const std::string& name,
                                    int64_t inputs, int64_t outputs, const LinearOptions& options)
-    : weight_(&build.Replicated(name + ".weight", {outputs, inputs}, {.stddev = options.stddev})),
+    : weight_(LayerWeight(build, build.Replicated(name + ".weight", {outputs, inputs},
+                                                  {.stddev = options.stddev}))),
       bias_(options.bias ? &build.Replicated(name + ".bias", {outputs}, {}) : nullptr) {}
 
 ColumnParallelLinear::ColumnParallelLinear(const BuildContext& build, int64_t inputs,
@@ -86,7 +146,7 @@ ColumnParallelLinear::ColumnParallelLinear(const BuildContext& build, int64_t in
     biases.push_back(shard(".bias", {chunk.outputs}, 0));
     chunk_sizes_.push_back(chunk.rows.size());
   }
-  weight_ = &build.Create(std::move(weights));
+  weight_ = LayerWeight(build, build.Create(std::move(weights)));
   if (options.bias) bias_ = &build.Create(std::move(biases));
 }
 
@@ -113,10 +173,11 @@ RowParallelLinear::RowParallelLinear(const BuildContext& build, const std::strin
                                      int64_t inputs, int64_t outputs, const LinearOptions& options,
                                      int64_t unit)
     : tp_(build.tp),
-      weight_(&build.Create(
-          {{.spec = ShardSpec::Slice(name + ".weight", {outputs, inputs}, 1,
-                                     SplitInUnits(inputs, unit, tp_.size(), tp_.rank())),
-            .initial = {.stddev = options.stddev}}})),
+      weight_(LayerWeight(
+          build, build.Create(
+                     {{.spec = ShardSpec::Slice(name + ".weight", {outputs, inputs}, 1,
+                                                SplitInUnits(inputs, unit, tp_.size(), tp_.rank())),
+                       .initial = {.stddev = options.stddev}}}))),
       bias_(options.bias ? &build.Replicated(name + ".bias", {outputs}, {}) : nullptr) {}
 
 at::Tensor RowParallelLinear::operator()(Context& context, const at::Tensor& x) const {

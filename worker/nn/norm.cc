@@ -1,7 +1,5 @@
 #include "worker/nn/norm.h"
 
-#include "ATen/ops/layer_norm.h"
-
 namespace lockstep {
 
 Norm Norm::RmsNorm(const BuildContext& build, const std::string& name, int64_t features,
@@ -16,15 +14,21 @@ Norm Norm::LayerNorm(const BuildContext& build, const std::string& name, int64_t
   return norm;
 }
 
-at::Tensor Norm::operator()(Context& /*context*/, const at::Tensor& x) const {
-  if (bias_ == nullptr) return RmsNormalize(x, Track(*weight_), eps_);
-  return at::layer_norm(x, {x.size(-1)}, Track(*weight_), Track(*bias_), eps_);
+NormWeights Norm::weights() const {
+  if (bias_ == nullptr) return {weight_->value, {}, eps_, weight_->gradient};
+  return {weight_->value, bias_->value, eps_, weight_->gradient, bias_->gradient};
 }
 
-Residual Norm::AfterSum(Context& context, const at::Tensor& x, const at::Tensor& branch) const {
-  if (bias_ == nullptr) return AddAndRmsNormalize(x, branch, Track(*weight_), eps_);
-  const at::Tensor sum = branch.defined() ? x + branch : x;
-  return {sum, (*this)(context, sum)};
+at::Tensor Norm::operator()(Context& context, const at::Tensor& x) const {
+  return OfSum(context, x, {});
+}
+
+at::Tensor Norm::OfSum(Context& /*context*/, const at::Tensor& x, const at::Tensor& branch) const {
+  return Normalize(x, branch, weights());
+}
+
+Residual Norm::AfterSum(Context& /*context*/, const at::Tensor& x, const at::Tensor& branch) const {
+  return AddAndNormalize(x, branch, weights());
 }
 
 }  // namespace lockstep

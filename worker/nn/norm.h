@@ -20,12 +20,15 @@ class Norm {
 
   // [local tokens, features] -> the same
   at::Tensor operator()(Context& context, const at::Tensor& x) const;
+  // Of x + branch.
+  at::Tensor OfSum(Context& context, const at::Tensor& x, const at::Tensor& branch) const;
   // x + branch, or x if there is no `branch`, and the norm of that. Going on from the sum given
   // here, rather than from x, saves the backward pass an addition.
   Residual AfterSum(Context& context, const at::Tensor& x, const at::Tensor& branch = {}) const;
 
  private:
   Norm(const Parameter& weight, double eps) : weight_(&weight), eps_(eps) {}
+  NormWeights weights() const;
 
   const Parameter* weight_;
   const Parameter* bias_ = nullptr;

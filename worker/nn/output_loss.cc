@@ -13,7 +13,7 @@ namespace {
 // Each chunk passes over the weight and its gradient, and needs enough tokens to make up for that.
 // It is the same on every rank of the group, as each chunk has a collective.
 int64_t DefaultChunkTokens(int64_t vocabulary, int ranks, bool on_cpu) {
-  const int64_t logits = int64_t{1} << (on_cpu ? 22 : 26);
+  const int64_t logits = int64_t{1} << (on_cpu ? 22 : 28);
   return std::max<int64_t>(on_cpu ? 256 : 1024, logits * ranks / vocabulary);
 }
 
@@ -29,6 +29,14 @@ OutputLoss::OutputLoss(const TensorParallel& tp, const Parameter& weight, const 
                         ? chunk_tokens
                         : DefaultChunkTokens(vocabulary_, tp.size(), weight.value.is_cpu())) {}
 
+bool OutputLoss::IsPadded() const { return weight_->padded && (bias_ == nullptr || bias_->padded); }
+
+const Parameter& OutputLoss::weight() const { return IsPadded() ? *weight_->padded : *weight_; }
+
+const Parameter* OutputLoss::bias() const {
+  return bias_ != nullptr && IsPadded() ? bias_->padded.get() : bias_;
+}
+
 OutputLoss::Pass OutputLoss::RunChunks(const at::Tensor& x, const at::Tensor& targets,
                                        const at::Tensor& gradient, bool x_needs_gradient) const {
   const c10::AutoGradMode recording(gradient.defined());
@@ -43,8 +51,8 @@ OutputLoss::Pass OutputLoss::RunChunks(const at::Tensor& x, const at::Tensor& ta
     const at::Tensor part =
         x.slice(0, begin, end).detach().requires_grad_(pass.x_gradient.defined());
     const at::Tensor loss =
-        VocabularyParallelCrossEntropy(*tp_.group, Linear(immediate, part, *weight_, bias_),
-                                       targets.slice(0, begin, end), vocabulary_)
+        CrossEntropyInPlace(*tp_.group, Linear(immediate, part, weight(), bias()),
+                            targets.slice(0, begin, end), vocabulary_)
             .sum();
     losses.push_back(loss.detach());
     if (gradient.defined()) Backpropagate({loss}, {gradient});
@@ -57,8 +65,8 @@ OutputLoss::Pass OutputLoss::RunChunks(const at::Tensor& x, const at::Tensor& ta
 at::Tensor OutputLoss::operator()(Context& context, const at::Tensor& x,
                                   const at::Tensor& targets) const {
   if (targets.numel() <= chunk_tokens_) {
-    const at::Tensor logits = ColumnParallelLinear(tp_, *weight_, bias_)(context, x);
-    return VocabularyParallelCrossEntropy(*tp_.group, logits, targets, vocabulary_).sum();
+    const at::Tensor logits = ColumnParallelLinear(tp_, weight(), bias())(context, x);
+    return CrossEntropyInPlace(*tp_.group, logits, targets, vocabulary_).sum();
   }
 
   const at::Tensor entered = EnterRegion(tp_, x);

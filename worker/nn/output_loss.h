@@ -28,6 +28,11 @@ class OutputLoss {
     at::Tensor x_gradient;
   };
 
+  // What the products use.
+  bool IsPadded() const;
+  const Parameter& weight() const;
+  const Parameter* bias() const;
+
   // Given a `gradient` of the loss, it also adds to those of the parameters.
   Pass RunChunks(const at::Tensor& x, const at::Tensor& targets, const at::Tensor& gradient,
                  bool x_needs_gradient) const;

@@ -1,8 +1,6 @@
 #include "worker/nn/parameter.h"
 
 #include <algorithm>
-#include <cmath>
-#include <numbers>
 #include <stdexcept>
 #include <utility>
 
@@ -15,47 +13,22 @@
 namespace lockstep {
 namespace {
 
-// The Box-Muller transform of the two halves of a hash.
-float StandardNormal(uint64_t hash) {
-  const float radius = static_cast<float>((hash >> 40) + 1) * 0x1p-24F;
-  const float turn = static_cast<float>(hash & 0xffffff) * 0x1p-24F;
-  return std::sqrt(-2 * std::log(radius)) * std::cos(2 * std::numbers::pi_v<float> * turn);
-}
-
-// The row-major position in the whole tensor of the shard's element `local`.
-int64_t GlobalPosition(const ShardSpec& shard, int64_t local) {
-  int64_t position = 0;
-  int64_t stride = 1;
-  for (size_t d = shard.box.size(); d-- > 0;) {
-    position += (shard.box[d].begin + local % shard.box[d].size()) * stride;
-    local /= shard.box[d].size();
-    stride *= shard.global_shape[d];
-  }
-  return position;
-}
-
-// Drawn on the host, a piece at a time, so that every device starts from the same weights.
 void Draw(const at::Tensor& flat, const ParameterShard& shard, uint64_t seed) {
   const auto [mean, stddev] = shard.initial;
   if (stddev == 0) {
     flat.fill_(mean);
     return;
   }
-  constexpr int64_t kPiece = 1 << 18;
-  const uint64_t key = Hash(seed, shard.spec.name);
-  const int64_t row = shard.spec.box.empty() ? 1 : shard.spec.box.back().size();
-  for (int64_t begin = 0; begin < flat.numel(); begin += kPiece) {
-    const int64_t size = std::min(kPiece, flat.numel() - begin);
-    const at::Tensor piece = at::empty({size}, at::kFloat);
-    auto* values = piece.data_ptr<float>();
-    for (int64_t i = 0; i < size;) {
-      int64_t position = GlobalPosition(shard.spec, begin + i);
-      for (const int64_t end = std::min(size, i + row - (begin + i) % row); i < end; ++i) {
-        values[i] = static_cast<float>(mean + stddev * StandardNormal(Hash(key, position++)));
-      }
-    }
-    flat.narrow(0, begin, size).copy_(piece);
+  const ShardSpec& spec = shard.spec;
+  TORCH_CHECK(spec.box.size() <= NormalDraw::kMaxDimensions, spec.name, " has too many dimensions");
+  NormalDraw draw = {.key = Hash(seed, spec.name), .mean = mean, .stddev = stddev};
+  int64_t stride = 1;
+  for (size_t d = spec.box.size(); d-- > 0;) {
+    draw.origin += spec.box[d].begin * stride;
+    draw.dimensions[draw.rank++] = {spec.box[d].size(), stride};
+    stride *= spec.global_shape[d];
   }
+  KernelsFor(flat).draw_normal(flat, draw);
 }
 
 }  // namespace

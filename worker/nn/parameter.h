@@ -5,11 +5,13 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "ATen/core/Tensor.h"
 #include "common/topology/shard_spec.h"
+#include "worker/kernels/table.h"
 
 namespace lockstep {
 
@@ -40,6 +42,17 @@ struct Parameter {
   // fp32 or wider. The optimizer makes it, for every parameter that is trainable.
   at::Tensor gradient;
 
+  // Asks for `padded`, as a vocabulary does, whose size is seldom one that products like.
+  bool pad_rows = false;
+  // Optional, and made with the gradient: the same parameter, followed by rows of zeros. They lie
+  // between the shards of a bucket, so nothing updates or saves them.
+  std::shared_ptr<const Parameter> padded;
+
+  // Whether linear layers multiply by it in fp8.
+  bool fp8 = false;
+  // They make this at its first use. Whoever changes `value` must clear it.
+  mutable Fp8Cast cast;
+
   const std::string& name() const { return shards.front().spec.name; }
   bool trainable() const;
   // The part of `value` or `gradient` that belongs to each shard, flat.
@@ -60,6 +73,7 @@ class ParameterStore {
     uint64_t seed = 0;
     at::TensorOptions tensor;  // The device and dtype.
     std::function<bool(const std::string& name)> frozen;
+    bool fp8 = false;  // For the products of linear layers; `tensor` is then bf16.
   };
 
   explicit ParameterStore(Options options) : options_(std::move(options)) {}
@@ -72,6 +86,7 @@ class ParameterStore {
   void Initialize();
 
   const at::TensorOptions& tensor_options() const { return options_.tensor; }
+  bool fp8() const { return options_.fp8; }
   // In the order of creation.
   std::vector<Parameter*> parameters();
   // Those that Create has given out since the last call.

@@ -45,12 +45,14 @@ Arriving StartSumming(const TensorParallel& tp, const at::Tensor& partial) {
 }
 
 at::Tensor EnterRegion(const TensorParallel& tp, const at::Tensor& x) {
+  if (tp.size() == 1) return x;  // Which saves the backward pass a copy.
   return Differentiable(
       StartGatheringTokens(tp, x.detach()).Wait(), x,
       [tp](const at::Tensor& gradient) { return StartSumming(tp, gradient.clone()).Wait(); });
 }
 
 at::Tensor LeaveRegion(const TensorParallel& tp, const at::Tensor& partial) {
+  if (tp.size() == 1) return partial;
   return Differentiable(
       StartSumming(tp, partial.detach()).Wait(), partial,
       [tp](const at::Tensor& gradient) { return StartGatheringTokens(tp, gradient).Wait(); });

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "ATen/ops/gelu.h"
 #include "absl/strings/str_format.h"
 #include "worker/kernels/ops.h"
 
@@ -41,7 +40,7 @@ std::vector<ColumnParallelLinear::Chunk> InputChunks(const SelfAttention::Option
 
 at::Tensor Activate(Activation activation, const at::Tensor& x) {
   if (activation == Activation::kSwiGlu) return SwiGlu(x);
-  return at::gelu(x, activation == Activation::kGeluTanh ? "tanh" : "none");
+  return Gelu(x, /*tanh=*/activation == Activation::kGeluTanh);
 }
 
 }  // namespace
@@ -66,17 +65,20 @@ SelfAttention::SelfAttention(const BuildContext& build, const Options& options)
 at::Tensor SelfAttention::operator()(Context& context, const at::Tensor& x,
                                      const at::Tensor& mask) const {
   const auto [batch, length, offset] = context.geometry;
-  Rotation rotation;
-  if (rotation_.cos.defined()) {
-    rotation = {rotation_.cos.narrow(0, offset, length), rotation_.sin.narrow(0, offset, length)};
+  Rotation rotation = rotation_;
+  if (rotation.cos.defined() && offset > 0) {
+    rotation = {rotation.cos.slice(0, offset), rotation.sin.slice(0, offset)};
   }
-  Heads heads = SplitHeads(input_(context, x).view({batch, length, -1, options_.head_dim}),
-                           local_kv_heads_, rotation);
+  Heads heads = SplitHeads(input_(context, x), batch, local_kv_heads_, options_.head_dim, rotation);
   heads.key = context.WithEarlierSlices(heads.key, 1);
   heads.value = context.WithEarlierSlices(heads.value, 1);
 
-  AttendOptions attend = {
-      .causal = options_.causal, .mask = mask, .document_starts = context.document_starts};
+  AttendOptions attend = {.causal = options_.causal,
+                          .mask = mask,
+                          .document_starts = context.document_starts,
+                          .document_bounds = context.document_bounds,
+                          .window = options_.window,
+                          .warn = context.warn};
   if (context.training && options_.dropout > 0) {
     attend.dropout = options_.dropout;
     attend.seed = context.random.NextSeed(kRankStream);
@@ -98,9 +100,8 @@ at::Tensor TransformerLayer::operator()(Context& context, const at::Tensor& x,
     return context.Dropout(branch, residual_dropout, tp);
   };
   if (!norm_first) {
-    const at::Tensor h =
-        attention_norm.AfterSum(context, x, dropped(attention(context, x, mask))).normalized;
-    return mlp_norm.AfterSum(context, h, dropped(mlp(context, h))).normalized;
+    const at::Tensor h = attention_norm.OfSum(context, x, dropped(attention(context, x, mask)));
+    return mlp_norm.OfSum(context, h, dropped(mlp(context, h)));
   }
   const Residual first = attention_norm.AfterSum(context, x);
   const Residual second =

@@ -32,11 +32,14 @@ class SelfAttention {
     LinearOptions output = input;
     // If given, these head_dim / 2 take the place of the ones that follow from `rotary_theta`.
     std::vector<double> rotary_frequencies;
+    // If positive, a token sees only so many, itself included. For causal attention.
+    int64_t window = 0;
   };
 
   SelfAttention(const BuildContext& build, const Options& options);
 
-  // `mask`, if given, is added to the scores: [batch or 1, 1, queries or 1, keys].
+  // `mask`, if given, is added to the scores: [batch or 1, 1, queries or 1, keys]. No fused
+  // kernel takes one, so it is slow on a GPU.
   at::Tensor operator()(Context& context, const at::Tensor& x, const at::Tensor& mask = {}) const;
 
  private:

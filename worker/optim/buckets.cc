@@ -1,6 +1,7 @@
 #include "worker/optim/buckets.h"
 
 #include <algorithm>
+#include <memory>
 #include <ranges>
 #include <tuple>
 
@@ -36,9 +37,18 @@ Bucket Flatten(const std::vector<Parameter*>& parameters, const Replicas& replic
     bucket.tied = tied->second;
   }
 
+  // The holders of a tied parameter may use it differently, and must still have equal buckets.
+  const auto padded_shape = [&](const Parameter& parameter) {
+    Shape shape = parameter.value.sizes().vec();
+    if (!shape.empty() && (parameter.pad_rows || bucket.tied != nullptr)) {
+      shape[0] = RoundUp(shape[0], KernelsFor(parameter.value).row_multiple);
+    }
+    return shape;
+  };
   int64_t size = 0;
-  for (const Parameter* parameter : parameters)
-    size += RoundUp(parameter->value.numel(), kAlignment);
+  for (const Parameter* parameter : parameters) {
+    size += RoundUp(NumElements(padded_shape(*parameter)), kAlignment);
+  }
   size = RoundUp(size, kAlignment * bucket.replicas->size());
   bucket.share = EvenSplit(size, bucket.replicas->size(), bucket.replicas->rank());
   bucket.owned = options.shard_updates && first.trainable() ? bucket.share : Range{0, size};
@@ -50,14 +60,24 @@ Bucket Flatten(const std::vector<Parameter*>& parameters, const Replicas& replic
   int64_t offset = 0;
   for (Parameter* parameter : parameters) {
     const at::Tensor old = parameter->value;
-    const Range range = {offset, offset + old.numel()};
-    parameter->value = Slice(bucket.values, range).view_as(old).copy_(old);
-    if (first.trainable()) parameter->gradient = Slice(bucket.gradients, range).view_as(old);
-    for (const ParameterShard& shard : parameter->shards) {
-      bucket.segments.push_back({&shard, {offset, offset + shard.spec.size()}});
-      offset += shard.spec.size();
+    const Shape padded = padded_shape(*parameter);
+    const auto place = [&, start = offset](Parameter& target, at::IntArrayRef shape) {
+      const Range range = {start, start + c10::multiply_integers(shape)};
+      target.value = Slice(bucket.values, range).view(shape);
+      if (first.trainable()) target.gradient = Slice(bucket.gradients, range).view(shape);
+    };
+    place(*parameter, old.sizes());
+    parameter->value.copy_(old);
+    if (old.sizes() != padded) {
+      Parameter twin = {.shards = parameter->shards};
+      place(twin, padded);
+      parameter->padded = std::make_shared<const Parameter>(std::move(twin));
     }
-    offset = RoundUp(offset, kAlignment);
+    for (int64_t begin = offset; const ParameterShard& shard : parameter->shards) {
+      bucket.segments.push_back({&shard, {begin, begin + shard.spec.size()}});
+      begin += shard.spec.size();
+    }
+    offset += RoundUp(NumElements(padded), kAlignment);
   }
   return bucket;
 }

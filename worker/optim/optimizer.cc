@@ -3,10 +3,9 @@
 #include <ranges>
 
 #include "ATen/TensorOperators.h"
-#include "ATen/ops/_fused_sgd.h"
 #include "ATen/ops/zeros.h"
 #include "common/base/hash.h"
-#include "worker/kernels/adamw.h"
+#include "worker/kernels/table.h"
 
 namespace lockstep {
 namespace {
@@ -41,40 +40,35 @@ Optimizer::Optimizer(std::span<const Bucket> buckets, c10::Device device,
     for (const auto& [shard, whole] : bucket.segments) {
       const Range range = Intersect(whole, bucket.owned);
       if (shard->frozen || range.empty()) continue;
-      Group& group =
-          state.groups[options.group_of ? options.group_of(shard->spec) : GroupSettings()];
-      group.weights.push_back(OwnedSlice(state.weights, bucket, range));
-      group.gradients.push_back(Slice(bucket.gradients, range));
-      group.slots.resize(state.slots.size());
-      for (size_t i = 0; i < state.slots.size(); ++i) {
-        group.slots[i].push_back(OwnedSlice(state.slots[i], bucket, range));
+      const GroupSettings settings =
+          options.group_of ? options.group_of(shard->spec) : GroupSettings();
+      Run* last = state.runs.empty() ? nullptr : &state.runs.back();
+      if (last != nullptr && last->settings == settings && last->range.end == range.begin) {
+        last->range.end = range.end;
+      } else {
+        state.runs.push_back({settings, range});
       }
+    }
+    for (auto& [settings, range, buffers] : state.runs) {
+      buffers = {OwnedSlice(state.weights, bucket, range), Slice(bucket.gradients, range)};
+      for (const at::Tensor& slot : state.slots)
+        buffers.slots.push_back(OwnedSlice(slot, bucket, range));
+      if (state.is_master) buffers.rounded = Slice(bucket.values, range);
     }
   }
 }
 
-void Optimizer::Update(const Group& group, double learning_rate, double weight_decay,
-                       const at::Tensor& divisor, const at::Tensor& skip) const {
-  if (const auto* adam = std::get_if<AdamW>(&rule_)) {
-    UpdateWithAdamW(
-        group.weights, group.gradients, group.slots[0], group.slots[1],
-        {learning_rate, adam->beta1, adam->beta2, adam->eps, weight_decay, steps_, divisor, skip});
-    return;
-  }
-  // A momentum buffer that starts at zero needs no special first step.
-  at::_fused_sgd_(group.weights, group.gradients,
-                  group.slots.empty() ? at::TensorList() : group.slots[0], weight_decay,
-                  std::get<Sgd>(rule_).momentum, learning_rate, /*dampening=*/0, /*nesterov=*/false,
-                  /*maximize=*/false, /*is_first_step=*/false, divisor, skip);
-}
-
 void Optimizer::Step(double learning_rate, const at::Tensor& divisor, const at::Tensor& skip) {
   steps_.add_(1 - skip);
+  const auto* adam = std::get_if<AdamW>(&rule_);
+  const AdamW moments = adam != nullptr ? *adam : AdamW{.beta1 = std::get<Sgd>(rule_).momentum};
   for (BucketState& state : states_) {
     state.arriving.Wait();
-    for (const auto& [settings, group] : state.groups) {
-      Update(group, learning_rate * settings.learning_rate_scale, settings.weight_decay, divisor,
-             skip);
+    for (const auto& [settings, range, buffers] : state.runs) {
+      const Kernels& kernels = KernelsFor(buffers.weights);
+      (adam != nullptr ? kernels.adamw : kernels.sgd)(
+          buffers, {learning_rate * settings.learning_rate_scale, moments.beta1, moments.beta2,
+                    moments.eps, settings.weight_decay, steps_, divisor, skip});
     }
     Publish(state);
   }
@@ -82,13 +76,16 @@ void Optimizer::Step(double learning_rate, const at::Tensor& divisor, const at::
 
 void Optimizer::Publish(BucketState& state) {
   const Bucket& bucket = *state.bucket;
-  const at::Tensor own = Slice(bucket.values, bucket.owned);
-  if (state.is_master) own.copy_(state.weights);
-  if (bucket.sharded()) state.arriving = bucket.replicas->AllGather(bucket.values, own);
+  for (const Parameter* parameter : bucket.parameters) parameter->cast = {};
+  if (!bucket.sharded()) return;
+  state.arriving = bucket.replicas->AllGather(bucket.values, Slice(bucket.values, bucket.owned));
 }
 
 void Optimizer::PublishWeights() {
-  for (BucketState& state : states_) Publish(state);
+  for (BucketState& state : states_) {
+    if (state.is_master) Slice(state.bucket->values, state.bucket->owned).copy_(state.weights);
+    Publish(state);
+  }
   AwaitAll();
 }
 

@@ -71,11 +71,11 @@ class Optimizer {
   int64_t state_bytes() const;
 
  private:
-  // Lists for the fused kernels.
-  struct Group {
-    std::vector<at::Tensor> weights;
-    std::vector<at::Tensor> gradients;
-    std::vector<std::vector<at::Tensor>> slots;
+  // Adjacent segments with the same settings, which one kernel updates.
+  struct Run {
+    GroupSettings settings;
+    Range range;
+    UpdateBuffers buffers;
   };
 
   struct BucketState {
@@ -84,12 +84,11 @@ class Optimizer {
     at::Tensor weights;
     std::vector<at::Tensor> slots;
     bool is_master = false;
-    std::map<GroupSettings, Group> groups;
+    std::vector<Run> runs;
     Pending arriving;
   };
 
-  void Update(const Group& group, double learning_rate, double weight_decay,
-              const at::Tensor& divisor, const at::Tensor& skip) const;
+  // After the owned values have changed.
   static void Publish(BucketState& state);
   void AppendPieces(const BucketState& state, const Bucket::Segment& segment, Range within,
                     std::vector<Piece>& pieces) const;

@@ -172,7 +172,9 @@ class Interpreter {
                        .training = !plan_.forward_only,
                        .random = options_.random.Fork(SliceOf(action)).Fork(node),
                        .earlier_slices = std::span(remembered).first(action.slice),
-                       .document_starts = batch_[SliceOf(action)].document_starts};
+                       .document_starts = batch_[SliceOf(action)].document_starts,
+                       .document_bounds = batch_[SliceOf(action)].document_bounds,
+                       .warn = options_.warn};
     if (const ModelGraph::Node& definition = graph_.nodes()[node];
         definition.first_output == graph_.result() && definition.block.outputs.size() == 1) {
       context.expected_gradient = [this] { return ResultGradient(); };

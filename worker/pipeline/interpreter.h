@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "common/plan/plan.h"
@@ -16,7 +17,9 @@ namespace lockstep {
 struct BatchSlice {
   Geometry geometry;
   Tensors inputs;
-  at::Tensor document_starts;  // Optional; see Context.
+  // Optional; see Context.
+  at::Tensor document_starts;
+  DocumentBounds document_bounds;
 };
 
 struct RunOptions {
@@ -35,6 +38,7 @@ struct RunOptions {
   std::function<void(const Parameter&)> before_use;
   std::function<void(const Parameter&)> gradient_ready;
   std::function<void(const Action&, const Marker& start)> computed;
+  std::function<void(const std::string&)> warn;  // Optional; see Context.
 };
 
 struct RunResult {

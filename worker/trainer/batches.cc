@@ -52,21 +52,26 @@ absl::Status BatchReader::Fill(int64_t first, int64_t* rows) const {
 Batch BatchReader::Read(int64_t first) {
   if (!filled_.valid() || first_ != first) Begin(first);
   OrThrow(filled_.get());
-  const at::Tensor all = std::exchange(host_, {}).to(device_, at::kLong, /*non_blocking=*/true);
+  const at::Tensor host = std::exchange(host_, {});
+  const at::Tensor all = host.to(device_, at::kLong, /*non_blocking=*/true);
   if (const int64_t next = first + job_.training().global_batch_size(); next < end_) Begin(next);
 
   Batch batch = {.targets = all[1].ne(kMaskedTarget).sum(at::kDouble)};
   const auto& given = job_.parallelism().sequence_slices();
   const Shape lengths = given.empty() ? Shape{all.size(2)} : Shape(given.begin(), given.end());
-  for (const at::Tensor& microbatch : all.split(job_.training().micro_batch_size(), 1)) {
+  const int64_t rows = job_.training().micro_batch_size();
+  for (int64_t row = 0; row < samples_; row += rows) {
     int64_t offset = 0;
     for (const int64_t size : lengths) {
-      const auto part = [&](int kind) {
-        return microbatch[kind].narrow(1, offset, size).contiguous();
+      const auto part = [&](const at::Tensor& kind) {
+        return kind.narrow(0, row, rows).narrow(1, offset, size).contiguous();
       };
-      batch.slices.push_back({.geometry = {microbatch.size(1), size, offset},
-                              .inputs = {part(0), part(1)},
-                              .document_starts = separate_documents_ ? part(2) : at::Tensor()});
+      BatchSlice slice = {.geometry = {rows, size, offset}, .inputs = {part(all[0]), part(all[1])}};
+      if (separate_documents_) {
+        slice.document_starts = part(all[2]);
+        slice.document_bounds = DocumentBounds::Of(part(host[2]), offset + size, device_);
+      }
+      batch.slices.push_back(std::move(slice));
       offset += size;
     }
   }

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 
+#include "ATen/Context.h"
 #include "absl/strings/str_cat.h"
 #include "common/job/plan_options.h"
 #include "worker/comm/exchange.h"
+#include "worker/kernels/table.h"
 #include "worker/trainer/errors.h"
 
 namespace lockstep {
@@ -74,6 +76,28 @@ std::optional<GradientGuard::LossScale> LossScaleOf(const v1::JobSpec& job) {
 
 bool IsFrozen(const v1::JobSpec& job, const std::string& parameter) {
   return AnyMatches(job.training().freeze(), parameter);
+}
+
+std::vector<std::string> PrepareDevice(const v1::JobSpec& job, c10::Device device) {
+  if (job.training().precision() == "fp8" && !HasFp8(device)) {
+    throw std::invalid_argument(absl::StrCat(
+        "training.precision: fp8 needs a GPU of compute capability 8.9 or more, such as an L40S or "
+        "an H100, and ",
+        device.str(), " is older; use bf16"));
+  }
+  // Our own kernels always repeat. This is for libtorch's: attention, and the sums of experts.
+  at::globalContext().setDeterministicAlgorithms(job.training().deterministic(),
+                                                 /*warn_only=*/false);
+  at::globalContext().setDeterministicFillUninitializedMemory(false);  // It would cost a pass.
+
+  std::vector<std::string> warnings;
+  for (const KernelVerdict& verdict : KernelVerdicts(device)) {
+    if (verdict.problem.empty()) continue;
+    warnings.push_back(absl::StrCat(
+        "the kernel ", verdict.name,
+        " failed its check, so the slower reference takes its place: ", verdict.problem));
+  }
+  return warnings;
 }
 
 void CheckPatternsMatch(const v1::JobSpec& job, const std::vector<Parameter*>& parameters,

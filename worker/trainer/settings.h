@@ -21,6 +21,10 @@ OptimizerOptions OptimizerOptionsOf(const v1::JobSpec& job);
 std::optional<GradientGuard::LossScale> LossScaleOf(const v1::JobSpec& job);
 bool IsFrozen(const v1::JobSpec& job, const std::string& parameter);
 
+// Sets libtorch up for the job, and checks the device's kernels. Gives a warning for each that was
+// replaced, and throws if the device lacks the job's precision.
+std::vector<std::string> PrepareDevice(const v1::JobSpec& job, c10::Device device);
+
 // Throws, on every rank, if a pattern of `training.freeze` or `optimizer.groups` matches no
 // parameter of any rank.
 void CheckPatternsMatch(const v1::JobSpec& job, const std::vector<Parameter*>& parameters,

@@ -68,6 +68,7 @@ Trainer::Trainer(v1::JobSpec job, Fabric& fabric, const BlockRegistry& registry,
     : job_(std::move(job)),
       fabric_(fabric),
       coordinate_(fabric.mesh().CoordinateOf(fabric.rank())),
+      warn_(start.warn),
       data_(OpenJobData(job_, start.token_cache, fabric, start.data)),
       training_batches_(job_, data_.training, std::numeric_limits<int64_t>::max(), coordinate_.dp,
                         fabric.device()),
@@ -81,7 +82,8 @@ Trainer::Trainer(v1::JobSpec job, Fabric& fabric, const BlockRegistry& registry,
           MakePlan(graph_.graph(), PlanOptionsOf(job_, graph_.graph(), /*forward_only=*/true)))),
       parameters_({.seed = static_cast<uint64_t>(job_.seed()),
                    .tensor = at::TensorOptions(fabric.device()).dtype(ComputeType(job_)),
-                   .frozen = [this](const std::string& name) { return IsFrozen(job_, name); }}),
+                   .frozen = [this](const std::string& name) { return IsFrozen(job_, name); },
+                   .fp8 = job_.training().precision() == "fp8"}),
       model_(graph_, training_plan_, coordinate_.pp,
              {.store = &parameters_,
               .tp = {&fabric.Group(Axis::kTensor), job_.parallelism().sequence_parallel()},
@@ -100,6 +102,7 @@ Trainer::Trainer(v1::JobSpec job, Fabric& fabric, const BlockRegistry& registry,
 }
 
 std::vector<Bucket> Trainer::AllocateState(bool initialize) {
+  for (const std::string& warning : PrepareDevice(job_, fabric_.device())) Warn(warning);
   const std::vector<Parameter*> parameters = parameters_.parameters();
   const Replicas replicas = ConnectReplicas(model_, parameters, fabric_);
   CheckStateFits(job_, parameters, fabric_.backend());
@@ -108,9 +111,14 @@ std::vector<Bucket> Trainer::AllocateState(bool initialize) {
   return MakeBuckets(parameters, replicas, BucketOptionsOf(job_));
 }
 
+void Trainer::Warn(const std::string& warning) {
+  if (warnings_.insert(warning).second && warn_) warn_(warning);
+}
+
 RunOptions Trainer::BaseRunOptions() {
   return {.random = state_.random,
-          .before_use = [this](const Parameter& parameter) { state_.optimizer.Await(parameter); }};
+          .before_use = [this](const Parameter& parameter) { state_.optimizer.Await(parameter); },
+          .warn = [this](const std::string& warning) { Warn(warning); }};
 }
 
 at::Tensor Trainer::SumOnce(const Tensors& terms) const {

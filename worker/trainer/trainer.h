@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -47,6 +48,8 @@ class Trainer {
 
  private:
   std::vector<Bucket> AllocateState(bool initialize);
+  // Passes each warning on once.
+  void Warn(const std::string& warning);
   RunOptions BaseRunOptions();
   StepOutcome::Figures Train();
   at::Tensor Evaluate();
@@ -56,6 +59,8 @@ class Trainer {
   v1::JobSpec job_;
   Fabric& fabric_;
   Coordinate coordinate_;
+  std::function<void(const std::string&)> warn_;
+  std::set<std::string> warnings_;
   JobData data_;
   BatchReader training_batches_;
   BatchReader validation_batches_;

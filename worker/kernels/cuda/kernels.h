@@ -1,0 +1,121 @@
+// The host's side of the CUDA kernels, free of CUDA's headers and libtorch's. Each function queues
+// its kernels on the current stream. Pointers are to device memory, of any alignment, and a `void`
+// one is to elements of the given Dtype. Sizes are positive. worker/kernels/table.h has the
+// formulas.
+//
+// All arithmetic is in fp32, and no sum is atomic, so equal inputs give equal bits.
+#pragma once
+
+#include <cstdint>
+
+#include "worker/kernels/normal.h"
+
+namespace lockstep::cuda {
+
+enum class Dtype : uint8_t { kBf16, kFp16, kFp32 };
+
+struct NormCall {
+  int64_t rows, width;
+  const void* x;
+  const void* branch;  // Optional.
+  const void* weight;
+  const void* bias;  // Null for RMSNorm, which also has no `means`.
+  float eps;
+  void* sum;  // `x` itself if there is no branch.
+  void* y;
+  float* means;
+  float* scales;
+};
+void Norm(Dtype dtype, const NormCall& call);
+
+struct NormBackwardCall {
+  int64_t rows, width;
+  const void* sum;
+  const float* means;  // Null for RMSNorm.
+  const float* scales;
+  const void* weight;
+  const void* dy;
+  const void* passing;  // Optional.
+  void* dx;
+  float* parts;            // Scratch: [NormParts(rows), width], twice over with `means`.
+  float* weight_gradient;  // These two are optional, and added to.
+  float* bias_gradient;
+};
+int64_t NormParts(int64_t rows);
+void NormBackward(Dtype dtype, const NormBackwardCall& call);
+
+// Without `dy`, `out` gets the result; with it, the input's gradient. A row of `gate_up` has
+// 2 * width elements.
+void SwiGlu(Dtype dtype, int64_t rows, int64_t width, const void* gate_up, const void* dy,
+            void* out);
+void Gelu(Dtype dtype, int64_t size, bool tanh, const void* x, const void* dy, void* out);
+
+// [batch, length, heads, head_dim], with the last dimension contiguous.
+struct HeadArray {
+  void* data;
+  int64_t heads;
+  int64_t batch_stride, position_stride, head_stride;
+};
+
+// Puts the heads of `query`, `key` and `value` one after another into `to`, which may be where they
+// are, and turns those of the first two. Any of the three may have no heads.
+struct RotateCall {
+  int64_t batch, length, head_dim;
+  HeadArray query, key, value, to;
+  const void* cos;  // [length, head_dim / 2] each; null to turn nothing.
+  const void* sin;
+  float sign;
+};
+void Rotate(Dtype dtype, const RotateCall& call);
+
+struct LogitRows {
+  int64_t rows, width;  // Of `logits`, with padding.
+  int64_t first, columns;
+  const void* logits;
+  const int64_t* targets;
+};
+void SoftmaxSums(Dtype dtype, const LogitRows& rows, float* sums);
+void CrossEntropy(int64_t ranks, int64_t rows, const float* sums, const int64_t* targets,
+                  float* merged);
+// `gradients` has one for each row, `gradient_stride` apart. `out` may be the logits.
+void CrossEntropyBackward(Dtype dtype, const LogitRows& rows, const float* merged,
+                          const float* gradients, int64_t gradient_stride, void* out);
+
+// `ids` are sorted, and `tokens` says which row of dy: [count, width] each came from.
+void EmbeddingBackward(Dtype dtype, int64_t count, int64_t width, const int64_t* ids,
+                       const int64_t* tokens, const void* dy, float* table_gradient);
+
+struct AdamWCall {
+  int64_t size;
+  float* weights;
+  const float* gradients;
+  float* means;
+  float* squares;
+  void* rounded;  // Optional.
+  double learning_rate, beta1, beta2, eps, weight_decay;
+  const float* step;
+  const float* divisor;
+  const float* skip;
+};
+void AdamW(Dtype dtype, const AdamWCall& call);
+
+// The blocks among which a whole tensor's reduction is divided.
+int64_t ReductionParts(int64_t size);
+// The result is the sum of parts: [ReductionParts(size)].
+void SumOfSquares(int64_t size, const float* x, double* parts);
+
+void DrawNormal(Dtype dtype, const NormalDraw& draw, int64_t size, void* out);
+
+struct CastCall {
+  int64_t rows, columns;
+  int64_t padded_rows, padded_columns;  // Multiples of 16.
+  const void* x;
+  bool e5m2;
+  float* parts;  // Scratch: [ReductionParts(rows * columns)].
+  float* scale;
+  uint8_t* plain;  // These two are optional, and aligned to 16 bytes.
+  uint8_t* transposed;
+};
+void CastToFp8(Dtype dtype, const CastCall& call);
+
+}  // namespace lockstep::cuda

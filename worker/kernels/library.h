@@ -1,0 +1,20 @@
+// Entries for the tables that call libtorch's fused operations. Most of those are private, and can
+// change from one release to the next.
+#pragma once
+
+#include "worker/kernels/table.h"
+
+namespace lockstep::library {
+
+void AccumulateProduct(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b);
+at::Tensor BatchedProduct(const at::Tensor& a, const at::Tensor& b);
+at::Tensor GroupedProduct(const at::Tensor& a, const at::Tensor& b, const at::Tensor& ends);
+
+// By the kernel that libtorch chooses: on a recent GPU, cuDNN's. Also for a single query.
+Attended Attention(const Heads& heads, const AttendOptions& options);
+// By FlashAttention, which takes lengths in place of a mask.
+Attended VariableLengthAttention(const Heads& heads, const AttendOptions& options);
+
+void Sgd(const UpdateBuffers& buffers, const UpdateSettings& settings);
+
+}  // namespace lockstep::library
