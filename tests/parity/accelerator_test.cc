@@ -10,8 +10,10 @@
 #include <latch>
 #include <optional>
 #include <string_view>
+#include <thread>
 #include <utility>
 
+#include "ATen/Context.h"
 #include "ATen/ops/ones.h"
 #include "ATen/ops/zeros.h"
 #include "absl/strings/str_cat.h"
@@ -199,6 +201,12 @@ struct Case {
 constexpr const char* kDropout =
     "model: {gpt2: {resid_pdrop: 0.1, embd_pdrop: 0.1, attn_pdrop: 0.1}}";
 
+// Where two experts score nearly alike, rounding decides between them, and one token's choice can
+// move the gradient norm by a few percent. So in 16 bits, which two devices round differently, they
+// can be compared only if each token takes all experts.
+constexpr const char* kAllExperts =
+    "model: {llama: {intermediate_size: 16, num_experts_per_tok: 4}}";
+
 // Every model in every precision, and every schedule in every precision.
 const auto kCases = std::to_array<Case>({
     {"Llama", kLlama, "fp32", "pp: 2, tp: 2, schedule: zbv, sequence_parallel: true"},
@@ -206,9 +214,8 @@ const auto kCases = std::to_array<Case>({
      "{model: {llama: {tie_word_embeddings: true}}, data: {attend_across_documents: false}}"},
     {"Llama", kLlama, "fp16", "pp: 2, schedule: interleaved, sequence_slices: [8, 4]"},
     {"Experts", kExperts, "fp32", "pp: 2, dp: 2, ep: 2, schedule: 1f1b"},
-    {"Experts", kExperts, "bf16", "pp: 2, dp: 2, ep: 2, schedule: zb-h1",
-     "model: {llama: {intermediate_size: 16}}"},
-    {"Experts", kExperts, "fp16", "pp: 2, tp: 2, schedule: afab"},
+    {"Experts", kExperts, "bf16", "pp: 2, dp: 2, ep: 2, schedule: zb-h1", kAllExperts},
+    {"Experts", kExperts, "fp16", "pp: 2, tp: 2, schedule: afab", kAllExperts},
     {"Gpt2", kGpt2, "fp32", "pp: 2, tp: 2, schedule: afab", kDropout},
     {"Gpt2", kGpt2, "bf16", "pp: 2, schedule: interleaved", "training: {recompute: true}"},
     {"Gpt2", kGpt2, "fp16", "pp: 2, dp: 2, schedule: zbv, zero_stage: 1"},
@@ -224,17 +231,21 @@ const auto kCases = std::to_array<Case>({
 
 class Jobs : public ::testing::TestWithParam<Case> {};
 
-INSTANTIATE_TEST_SUITE_P(, Jobs, ::testing::ValuesIn(kCases), [](const auto& info) {
+std::string NameOfCase(const ::testing::TestParamInfo<Case>& info) {
   return absl::StrCat(info.param.name, "_", info.param.precision);
-});
+}
+
+v1::JobSpec JobUntil(int steps, const Case& given) {
+  return JobUntil(steps, given.model,
+                  {absl::StrCat("parallelism: {", given.parallelism, "}"),
+                   absl::StrCat("training: {precision: ", given.precision, "}"), given.more});
+}
+
+INSTANTIATE_TEST_SUITE_P(, Jobs, ::testing::ValuesIn(kCases), NameOfCase);
 
 TEST_P(Jobs, TrainSaveAndResumeAsOnACpuWithoutWaitingForTheDevice) {
   const Case& given = GetParam();
-  const auto until = [&](int steps) {
-    return JobUntil(steps, given.model,
-                    {absl::StrCat("parallelism: {", given.parallelism, "}"),
-                     absl::StrCat("training: {precision: ", given.precision, "}"), given.more});
-  };
+  const auto until = [&](int steps) { return JobUntil(steps, given); };
   const Outcome first = RunOnStandIns(until(4));
   ASSERT_EQ(first.failures, "");
   ExpectSteady(first);
@@ -250,7 +261,38 @@ TEST_P(Jobs, TrainSaveAndResumeAsOnACpuWithoutWaitingForTheDevice) {
   ExpectSameCurve(steps, Train(until(5)).steps, wide ? 1e-5 : 2e-2);
 }
 
-Outcome RunWithLayer(const Layer& layer) {
+// Jobs in which rounding makes choices, so that only the same device gives the same result.
+class SensitiveJobs : public Jobs {};
+
+INSTANTIATE_TEST_SUITE_P(
+    , SensitiveJobs,
+    ::testing::Values(Case{"Experts", kExperts, "bf16", "pp: 2, dp: 2, ep: 2, schedule: zb-h1",
+                           "model: {llama: {intermediate_size: 16}}"},
+                      Case{"Experts", kExperts, "fp16", "pp: 2, tp: 2, schedule: afab"},
+                      Case{"Llama", kLlama, "fp8",
+                           "tp: 2, dp: 2, zero_stage: 1, sequence_parallel: true"}),
+    NameOfCase);
+
+TEST_P(SensitiveJobs, ResumeExactlyWithoutWaitingForTheDevice) {
+  const Outcome whole = RunOnStandIns(JobUntil(5, GetParam()));
+  ASSERT_EQ(whole.failures, "");
+  ExpectSteady(whole);
+  const Outcome resumed =
+      RunOnStandIns(JobUntil(5, GetParam()), RunOnStandIns(JobUntil(3, GetParam())).checkpoint);
+  ExpectSameCurve(resumed.steps, {whole.steps.begin() + 3, whole.steps.end()}, 0);
+}
+
+TEST(Fp8, IsRefusedOnAnOlderDevice) {
+  const auto body = [](Fabric& fabric) {
+    Trainer(SmallJob(kLlama, {"training: {precision: fp8}"}), fabric, BuiltInBlocks(), {});
+  };
+  const auto older = [](std::unique_ptr<Backend> cpu, int) { return OnStandIn(std::move(cpu), 7); };
+  EXPECT_THAT(
+      [&] { RunRanks({}, body, {.adapt = older}); },
+      ThrowsMessage<std::invalid_argument>(HasSubstr("training.precision: fp8 needs a GPU")));
+}
+
+Outcome RunWithLayer(const Layer& layer, const std::string& change = "{}") {
   BlockRegistry registry = BuiltInBlocks();
   registry["probe"] = [&](BlockOptions& options) {
     return LayerBlock(options.settings(), 8, 1, [&](const BuildContext&) { return layer; });
@@ -259,7 +301,31 @@ Outcome RunWithLayer(const Layer& layer) {
     {name: embed, kind: embedding, inputs: {tokens: tokens}, options: {hidden_size: 8}},
     {name: probe, kind: probe, inputs: {x: embed}},
     {name: head, kind: lm_head, inputs: {x: probe, targets: targets}, options: {hidden_size: 8}}]}})";
-  return RunOnStandIns(JobUntil(4, model, {}), "", CpuTransport::kAuto, registry);
+  return RunOnStandIns(JobUntil(4, model, {change}), "", CpuTransport::kAuto, registry);
+}
+
+TEST(Deterministic, ReachesLibtorchForThatJobAlone) {
+  for (const bool wanted : {true, false}) {
+    std::vector<bool> seen;
+    const Layer probe = [&](Context&, const at::Tensor& x) {
+      seen.push_back(at::globalContext().deterministicAlgorithms());
+      return x * 2;
+    };
+    ASSERT_EQ(RunWithLayer(probe, wanted ? "training: {deterministic: true}" : "{}").failures, "");
+    EXPECT_THAT(seen, ::testing::AllOf(::testing::Not(IsEmpty()), ::testing::Each(wanted)));
+  }
+}
+
+TEST(Backward, StaysOnTheTrainingThread) {
+  std::vector<bool> same;
+  const Outcome outcome = RunWithLayer([&](Context&, const at::Tensor& x) {
+    return Differentiable(x.detach(), x,
+                          [&, forward = std::this_thread::get_id()](const at::Tensor& dy) {
+                            same.push_back(std::this_thread::get_id() == forward);
+                            return dy;
+                          });
+  });
+  EXPECT_THAT(same, ::testing::AllOf(::testing::Not(IsEmpty()), ::testing::Each(true)));
 }
 
 TEST(StandIn, FailsAJobThatMixesDevices) {
@@ -331,6 +397,15 @@ TEST(GroupedRows, EveryMethodGivesEachRowItsGroupsWeight) {
       EXPECT_TRUE(IsClose(sums.cpu(), dw, 0));
     }
   }
+}
+
+TEST(GroupedRows, TheFusedProductGetsFewerThan1024Groups) {
+  const auto method = [](int64_t groups) {
+    return GroupedRows::MethodFor(
+        {at::zeros({groups, 8, 8}, at::TensorOptions(StandInDevice(0)).dtype(at::kBFloat16))});
+  };
+  EXPECT_EQ(method(1023), GroupedRows::Method::kFused);
+  EXPECT_EQ(method(1024), GroupedRows::Method::kTiles);
 }
 
 TEST(Doctor, PassesOnThreeAccelerators) {

@@ -4,6 +4,8 @@
 
 #include "ATen/ops/arange.h"
 #include "ATen/ops/cat.h"
+#include "ATen/ops/tensor.h"
+#include "absl/strings/str_cat.h"
 #include "common/corpus/token_writer.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
@@ -139,8 +141,29 @@ TEST(DocumentsTest, BertMatchesInEveryLayout) {
   }
 }
 
-// An added mask keeps a CPU from its own kernel, and so sends it the way that a GPU goes.
-TEST(DocumentsTest, LibtorchsAttentionKeepsThemApartToo) {
+TEST(DocumentsTest, BoundsListEachDocumentAndTheKeysThatNoQuerySees) {
+  // The last four of ten positions, in two sequences.
+  const at::Tensor starts = at::tensor({2, 2, 8, 9, 0, 0, 0, 0}, at::kLong).view({2, 4});
+  const DocumentBounds bounds = DocumentBounds::Of(starts, 10, at::kCPU);
+  EXPECT_TRUE(bounds.queries.equal(at::tensor({0, 0, 2, 3, 4, 8}, at::kInt)));
+  EXPECT_TRUE(bounds.keys.equal(at::tensor({0, 2, 8, 9, 10, 20}, at::kInt)));
+  EXPECT_EQ(bounds.most_queries, 4);
+  EXPECT_EQ(bounds.most_keys, 10);
+}
+
+// In 16 bits the emulated GPU takes them by their bounds, which the batch's reader makes.
+TEST(DocumentsTest, StayApartInFp16) {
+  const Corpus corpus = WriteCorpus(1, 15, /*with_prompts=*/false);
+  const char* heads =
+      "model: {llama: {head_dim: 8, num_attention_heads: 4, num_key_value_heads: 2}}";
+  v1::JobSpec job = JobOn(corpus, kLlama,
+                          absl::StrCat("{", heads, ", parallelism: {sequence_slices: [5, 1, 6]}}"));
+  job.mutable_training()->set_precision("fp16");
+  job.mutable_training()->mutable_loss_scale()->set_initial(256);
+  ExpectSameCurve(Train(job).steps, AloneCurve(job, CausalRows(corpus), kLength), 0x1p-8);
+}
+
+TEST(DocumentsTest, StayApartUnderAnAddedMask) {
   const at::Tensor x = at::arange(9 * 2 * 4, at::kFloat).sin().view({1, 9, 2, 4});
   const at::Tensor position = at::arange(9, at::kLong).unsqueeze(0);
   const at::Tensor starts = position.sub(position.remainder(4));

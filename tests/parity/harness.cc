@@ -93,6 +93,30 @@ std::pair<at::Tensor, at::Tensor> DatasetSamples(const Dataset& data, int64_t le
   return {rows[0], rows[1]};
 }
 
+std::pair<at::Tensor, at::Tensor> JobSamples(const v1::JobSpec& job, Split split, int64_t first,
+                                             int64_t count) {
+  const int64_t length = job.data().sequence_length();
+  // Which tokens BERT hides is the dataset's choice.
+  if (job.model().has_bert()) {
+    const std::unique_ptr<Dataset> masked = OrThrow(Dataset::Open(job, split));
+    return DatasetSamples(*masked, length, first, count < 0 ? masked->size() : count);
+  }
+  const auto& sources = split == Split::kTrain ? job.data().train() : job.data().validation();
+  return TextSamples(sources[0].path(), length, first, count);
+}
+
+reference::Weights InitialWeights(v1::JobSpec job) {
+  job.clear_parallelism();
+  job.clear_checkpoint();
+  job = OrThrow(ResolveJob(job));
+  job.mutable_training()->set_steps(0);
+  reference::Weights weights;
+  for (const auto& [name, tensor] : Train(job).initial) {
+    if (name.starts_with("model/")) weights[name.substr(6)] = tensor;
+  }
+  return weights;
+}
+
 void ExpectNear(double actual, double expected, double tolerance, const char* what, int step) {
   EXPECT_NEAR(actual, expected, tolerance * std::abs(expected)) << what << " of step " << step;
 }
@@ -197,29 +221,11 @@ void ExpectSameState(const NamedState& actual, const NamedState& expected,
 
 std::vector<v1::StepMetrics> ReferenceCurve(const v1::JobSpec& job,
                                             const std::shared_ptr<const Dataset>& data) {
-  v1::JobSpec single = job;
-  single.clear_parallelism();
-  single.clear_checkpoint();
-  single = OrThrow(ResolveJob(single));
-  single.mutable_training()->set_steps(0);
-  reference::Weights weights;
-  for (const auto& [name, tensor] : Train(single).initial) {
-    if (name.starts_with("model/")) weights[name.substr(6)] = tensor;
-  }
-
-  // Which tokens BERT hides is the dataset's choice.
-  const int64_t length = job.data().sequence_length();
   const auto samples = [&](Split split, int64_t first, int64_t count) {
-    if (data && split == Split::kTrain) return DatasetSamples(*data, length, first, count);
-    if (job.model().has_bert()) {
-      const std::unique_ptr<Dataset> masked = OrThrow(Dataset::Open(job, split));
-      return DatasetSamples(*masked, length, first, count < 0 ? masked->size() : count);
-    }
-    const auto& sources = split == Split::kTrain ? job.data().train() : job.data().validation();
-    return TextSamples(sources[0].path(), length, first, count);
+    if (!data || split != Split::kTrain) return JobSamples(job, split, first, count);
+    return DatasetSamples(*data, job.data().sequence_length(), first, count);
   };
-
-  reference::Training training(job, weights);
+  reference::Training training(job, InitialWeights(job));
   std::vector<v1::StepMetrics> curve(job.training().steps());
   const int64_t batch = job.training().global_batch_size();
   for (int step = 0; v1::StepMetrics& metrics : curve) {
@@ -234,6 +240,17 @@ std::vector<v1::StepMetrics> ReferenceCurve(const v1::JobSpec& job,
   curve.back().set_validation_loss(
       reference::Forward(job.model(), training.weights(), tokens, targets).loss.item<double>());
   return curve;
+}
+
+NamedState ReferenceGradients(const v1::JobSpec& job) {
+  reference::Weights weights = InitialWeights(job);
+  for (auto& [name, weight] : weights) weight = weight.to(at::kDouble).requires_grad_();
+  const auto [tokens, targets] =
+      JobSamples(job, Split::kTrain, 0, job.training().global_batch_size());
+  const auto [loss, balance] = reference::Forward(job.model(), weights, tokens, targets);
+  (loss + balance).backward();
+  for (auto& [name, weight] : weights) weight = at::Tensor(weight.grad());
+  return weights;
 }
 
 void ExpectMatchesReference(const v1::JobSpec& job) {

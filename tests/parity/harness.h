@@ -63,6 +63,8 @@ void ExpectSameState(const NamedState& actual, const NamedState& expected,
 // The reference's figures for the job, from the weights that a single rank starts with.
 std::vector<v1::StepMetrics> ReferenceCurve(const v1::JobSpec& job,
                                             const std::shared_ptr<const Dataset>& data = nullptr);
+// The reference's gradient of each weight in the job's first step.
+NamedState ReferenceGradients(const v1::JobSpec& job);
 // Within 1e-5.
 void ExpectMatchesReference(const v1::JobSpec& job);
 

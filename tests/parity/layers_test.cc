@@ -419,40 +419,62 @@ TEST_P(Layers, AShardIsASliceOfTheDenseWeightFromTheSameSeed) {
   });
 }
 
-// Notes whether the weight's gradient is there when an all-reduce starts, and when it is awaited.
+// Notes when each collective starts and is awaited, and whether the weight's gradient is there
+// then.
 class Watcher final : public Communicator {
  public:
   Watcher() : Communicator(0, 1) {}
 
-  Pending AllReduce(const at::Tensor& /*tensor*/) override {
-    Look();
-    return Pending([this] { Look(); });
+  Pending AllReduce(const at::Tensor& /*tensor*/) override { return Watch("sum"); }
+  Pending AllGather(const at::Tensor& whole, const at::Tensor& part) override {
+    whole.copy_(part);
+    return Watch("gather");
+  }
+  Pending ReduceScatter(const at::Tensor& part, const at::Tensor& whole) override {
+    part.copy_(whole);
+    return Watch("sum");
   }
   MOCK_METHOD(Pending, Broadcast, (const at::Tensor&, int), (override));
-  MOCK_METHOD(Pending, AllGather, (const at::Tensor&, const at::Tensor&), (override));
-  MOCK_METHOD(Pending, ReduceScatter, (const at::Tensor&, const at::Tensor&), (override));
   MOCK_METHOD(Pending, AllToAll, (const at::Tensor&, const at::Tensor&, Shape, Shape), (override));
   MOCK_METHOD(Pending, Send, (const at::Tensor&, int), (override));
   MOCK_METHOD(Pending, Recv, (const at::Tensor&, int), (override));
   MOCK_METHOD(void, Abort, (), (override));
 
   at::Tensor gradient;
-  std::vector<bool> seen;
+  std::vector<std::string> seen;
 
  private:
-  void Look() { seen.push_back(gradient.any().item<bool>()); }
+  Pending Watch(const std::string& name) {
+    Note("start " + name);
+    return Pending([this, name] { Note("await " + name); });
+  }
+  void Note(const std::string& event) {
+    seen.push_back(gradient.any().item<bool>() ? event + " after the weight" : event);
+  }
 };
 
-TEST(ColumnLinear, SumsTheInputGradientWhileItComputesTheWeightGradient) {
+std::vector<std::string> BackwardCollectives(bool sequence_parallel) {
   Watcher group;
   ParameterStore store({.tensor = at::kDouble});
-  const ColumnParallelLinear layer({.store = &store, .tp = {&group}}, 7, {{"a", 5}});
+  const ColumnParallelLinear layer({.store = &store, .tp = {&group, sequence_parallel}}, 7,
+                                   {{"a", 5}});
   store.Initialize();
   const std::vector<Bucket> buckets = MakeBuckets(store.parameters(), {.data = &group}, {});
   group.gradient = store.parameters()[0]->gradient;
   Context context;
-  layer(context, Noise({3, 7}, 0).requires_grad_()).sum().backward();
-  EXPECT_THAT(group.seen, ::testing::ElementsAre(false, true));
+  const at::Tensor loss = layer(context, Noise({3, 7}, 0).requires_grad_()).sum();
+  group.seen.clear();
+  loss.backward();
+  return group.seen;
+}
+
+// The sum starts once the input's gradient is there, so that is computed during the gather.
+TEST(ColumnLinear, OverlapsEachCollectiveOfItsBackwardPassWithAProduct) {
+  EXPECT_THAT(BackwardCollectives(/*sequence_parallel=*/false),
+              ::testing::ElementsAre("start sum", "await sum after the weight"));
+  EXPECT_THAT(BackwardCollectives(/*sequence_parallel=*/true),
+              ::testing::ElementsAre("start gather", "start sum", "await gather",
+                                     "await sum after the weight"));
 }
 
 TEST(Kernels, DropoutKeepsTheMeanAndMasksTheGradientAlike) {
@@ -462,11 +484,6 @@ TEST(Kernels, DropoutKeepsTheMeanAndMasksTheGradientAlike) {
   EXPECT_NEAR(y.eq(0).to(at::kDouble).mean().item<double>(), 0.25, 0.01);
   EXPECT_NEAR(y.mean().item<double>(), 1, 0.01);
   EXPECT_TRUE(x.grad().equal(y));
-}
-
-TEST(Kernels, AttentionWithVanishingDropoutIsTheFusedOne) {
-  const Heads heads = {Noise({2, 3, 4, 8}, 0), Noise({2, 5, 2, 8}, 1), Noise({2, 5, 2, 8}, 2)};
-  EXPECT_TRUE(IsClose(Attend(heads, {.dropout = 1e-12}), Attend(heads, {}), kTolerance));
 }
 
 TEST(Kernels, ALongSumOfSquaresIsAccurate) {

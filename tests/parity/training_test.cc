@@ -213,6 +213,8 @@ TEST(Precision, SixteenBitsFollowTheReference) {
       SCOPED_TRACE(absl::StrFormat("%s in %s", model, precision));
       const v1::JobSpec job = SmallJob(
           model, {"parallelism: {tp: 2, dp: 2, pp: 2, zero_stage: 1, schedule: zbv}",
+                  // Rounding could flip a choice of experts, so each token takes them all.
+                  model == kExperts ? "model: {llama: {num_experts_per_tok: 4}}" : "{}",
                   absl::StrFormat("training: {steps: 3, micro_batch_size: 3, precision: %s,"
                                   " loss_scale: {initial: 1024}}",
                                   precision)});
