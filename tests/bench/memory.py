@@ -19,6 +19,10 @@ SHAPES: dict[str, Workload] = {
     "long": _COMMON
     | {"hidden": 256, "intermediate": 256, "layers": 12}
     | {"sequence": 256, "micro_batch": 16, "global_batch": 16},
+    # A mask of length x length would be most of it.
+    "8k": _COMMON
+    | {"hidden": 256, "intermediate": 256, "layers": 2}
+    | {"sequence": 8192, "micro_batch": 1, "global_batch": 1},
 }
 
 
@@ -29,18 +33,20 @@ class _Option:
     value: object
     shape: str
     layout: Json
+    precision: str = "fp32"
 
 
 _OPTIONS = [
     _Option("parallelism", "zero_stage", 1, "wide", {"dp": 2}),
     _Option("training", "recompute", True, "long", {"tp": 1}),
     _Option("parallelism", "sequence_parallel", True, "long", {"tp": 2}),
+    _Option("data", "attend_across_documents", False, "8k", {"tp": 1}, "bf16"),
 ]
 
 
 def _peak_mib(bench: Bench, option: _Option, enabled: bool) -> float:
     job = bench.job(SHAPES[option.shape], **option.layout)
-    job["training"]["steps"] = _STEPS
+    job["training"] |= {"steps": _STEPS, "precision": option.precision}
     if enabled:
         job[option.section][option.field] = option.value
     return max(float(step["peak_memory_mib"]) for step in bench.train(job))

@@ -30,6 +30,7 @@ _MEMORY_CASES: list[tuple[str, Json, Json]] = [
     ("long", {"pp": 2}, {"micro_batch_size": 4}),
     ("long", {"pp": 2, "schedule": "zbv"}, {"micro_batch_size": 4}),
     ("long", {"dp": 2}, {"micro_batch_size": 8, "recompute": True}),
+    ("8k", {"tp": 1}, {"precision": "bf16"}),
 ]
 
 
