@@ -19,6 +19,7 @@ class CompileCommand:
     compiler: str
     flags: list[str]  # As Bazel gives them: the same in every checkout.
     local_flags: list[str]  # With paths that hold from the root of this checkout.
+    options: list[str]  # The flags that name no folder.
     header_folders: list[Path]  # Those of the project and of its generated code.
 
 
@@ -37,6 +38,7 @@ def _attribute(rule: dict[str, Any], name: str) -> list[str]:
 def _parse(arguments: list[str], places: dict[str, Path]) -> CompileCommand:
     flags: list[str] = []
     local_flags: list[str] = []
+    options: list[str] = []
     folders: list[Path] = []
     remaining = iter(arguments[1:])
     for argument in remaining:
@@ -55,7 +57,8 @@ def _parse(arguments: list[str], places: dict[str, Path]) -> CompileCommand:
         elif not argument.startswith(_IGNORED_FLAGS):
             flags.append(argument)
             local_flags.append(argument)
-    return CompileCommand(arguments[0], flags, local_flags, folders)
+            options.append(argument)
+    return CompileCommand(arguments[0], flags, local_flags, options, folders)
 
 
 def compile_commands(sources: Sequence[Path]) -> dict[Path, CompileCommand]:

@@ -5,11 +5,13 @@ import hashlib
 import json
 import os
 import subprocess
+import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from tools.lint.compile_commands import CompileCommand, compile_commands
+from tools.lint.precompile import groups, precompile
 from tools.lint.sources import ROOT, included, project_files
 
 
@@ -48,30 +50,48 @@ def _sources_for(files: Sequence[Path]) -> list[Path]:
     return sorted(sources)
 
 
-def _check(source: Path, command: CompileCommand | None, version: str, cache: Path) -> bool:
-    if command is None:
-        print(f"{source}: no Bazel target compiles this file", flush=True)
-        return False
-    key = _fingerprint(source, command, version)
-    if (cache / key).exists():
-        return True
-    flags = [*_toolchain_flags(command.compiler), *command.local_flags, "-w"]
+def _clang_flags(command: CompileCommand) -> list[str]:
+    return [*_toolchain_flags(command.compiler), *command.local_flags, "-w"]
+
+
+def _check(source: Path, flags: Sequence[str]) -> bool:
     result = subprocess.run(
         ["clang-tidy", "--quiet", source, "--", *flags], cwd=ROOT, capture_output=True, text=True
     )
     if result.returncode != 0:
         print(result.stdout or result.stderr, end="", flush=True)
-    elif key == _fingerprint(source, command, version):  # Unless it was edited meanwhile.
-        (cache / key).touch()
     return result.returncode == 0
 
 
 def run(files: Sequence[Path], cache: Path) -> bool:
     sources = _sources_for(files)
     commands = compile_commands(sources) if sources else {}
+    for source in sources:
+        if source not in commands:
+            print(f"{source}: no Bazel target compiles this file", flush=True)
     banner = subprocess.check_output(["clang-tidy", "--version"], text=True)
     version = next(line for line in banner.splitlines() if "version" in line)
     cache.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(max_workers=2) as pool:
-        results = list(pool.map(lambda f: _check(f, commands.get(f), version, cache), sources))
-    return all(results)
+    keys = {source: _fingerprint(source, command, version) for source, command in commands.items()}
+    pending = {source: commands[source] for source in keys if not (cache / keys[source]).exists()}
+
+    def check(source: Path, shared: Future[list[str]]) -> bool:
+        command = commands[source]
+        passed = _check(source, [*_clang_flags(command), *shared.result()])
+        if passed and keys[source] == _fingerprint(source, command, version):  # Not edited since.
+            (cache / keys[source]).touch()
+        return passed
+
+    with (
+        tempfile.TemporaryDirectory(prefix="lint-") as scratch,
+        ThreadPoolExecutor(max_workers=len(os.sched_getaffinity(0))) as pool,
+    ):
+        # All are queued before any check, so no check waits for one that has yet to start.
+        shared: dict[Path, Future[list[str]]] = {}
+        for group in groups(pending):
+            flags = _clang_flags(commands[group.sources[0]])
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            header = pool.submit(precompile, group.headers, flags, folder)
+            shared |= dict.fromkeys(group.sources, header)
+        results = list(pool.map(check, shared, shared.values()))
+    return all(results) and len(commands) == len(sources)
