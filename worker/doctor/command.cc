@@ -1,7 +1,6 @@
 #include "worker/doctor/command.h"
 
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 #include <filesystem>
 #include <functional>
@@ -26,6 +25,7 @@
 #include "common/base/version.h"
 #include "worker/daemon/device_flag.h"
 #include "worker/daemon/host.h"
+#include "worker/doctor/cluster_trials.h"
 #include "worker/doctor/probes.h"
 #include "worker/doctor/trials.h"
 #include "worker/trainer/errors.h"
@@ -35,30 +35,17 @@ namespace {
 
 constexpr const char* kHost = "127.0.0.1";
 constexpr absl::Duration kCheckDeadline = absl::Minutes(5);
-constexpr std::array kChecks = {"memory", "arithmetic", "collectives", "parity", "training"};
 
 struct Flags {
   std::string device = "auto";
   int threads = 0;
   std::vector<std::string> checks;
+  bool full = false;
   bool json = false;
   // Of a process that the doctor has started.
   int rank = 0;
   int port = 0;
 };
-
-absl::Status CheckFlags(const Flags& flags) {
-  RETURN_IF_ERROR(CheckDeviceFlag(flags.device));
-  for (const std::string& check : flags.checks) {
-    if (std::ranges::find(kChecks, check) != kChecks.end()) continue;
-    return absl::InvalidArgumentError(
-        absl::StrCat("--check: '", check, "' is not one of ", absl::StrJoin(kChecks, ", ")));
-  }
-  if ((flags.rank == 0) != (flags.port == 0)) {
-    return absl::InvalidArgumentError("--rank and --port go together");
-  }
-  return absl::OkStatus();
-}
 
 // Gives why `work` failed, or nothing. A device that hangs cannot be interrupted, so that ends the
 // process.
@@ -91,18 +78,38 @@ class Doctor {
     at::set_num_threads(report_.threads);
   }
 
+  struct Check {
+    std::string name;
+    bool by_default;  // Or else only with --full, or by its name.
+    void (*run)(Doctor&);
+  };
+
+  // In the order in which they run, after `device`.
+  static std::vector<Check> Checks() {
+    return {
+        {"memory", true, [](Doctor& d) { d.CheckMemory(); }},
+        {"arithmetic", true, [](Doctor& d) { d.CheckArithmetic(); }},
+        {"collectives", true, [](Doctor& d) { d.WithPeers("collectives"); }},
+        {"parity", true, [](Doctor& d) { d.CheckParity(); }},
+        {"training", true, [](Doctor& d) { d.report_.training = MeasureTraining(*d.backend_); }},
+        {"bf16", false, [](Doctor& d) { d.CheckPrecision("bf16"); }},
+        {"fp8", false, [](Doctor& d) { d.CheckPrecision("fp8"); }},
+        {"parallelism", false,
+         [](Doctor& d) { d.report_.parallelism_error = TryParallelism(d.Devices()); }},
+        {"recovery", false,
+         [](Doctor& d) { d.report_.recovery_seconds = TryRecovery(d.Devices()); }},
+        {"speed", false, [](Doctor& d) { d.report_.speed = MeasureSpeed(*d.backend_); }},
+    };
+  }
+
   DoctorReport Examine() {
     report_.checks.push_back({"device", Attempt("device", [&] { Open(); })});
     if (!report_.checks.back().failure.empty()) return report_;
-    Check("memory", [&] { CheckMemory(); });
-    Check("arithmetic", [&] { CheckArithmetic(); });
-    if (ranks_ > 1) Check("collectives", [&] { WithPeers("collectives"); });
-    Check("parity", [&] {
-      if (ranks_ > 1) WithPeers("parity");
-      if (ranks_ == 1) steps_ = TrainTiny(*backend_);
-      report_.parity_error = CompareWithCpu(steps_, ranks_);
-    });
-    Check("training", [&] { report_.training = MeasureTraining(*backend_); });
+    for (const Check& check : Checks()) {
+      const bool chosen = flags_.checks.empty() ? check.by_default || flags_.full
+                                                : std::ranges::count(flags_.checks, check.name) > 0;
+      if (chosen && (check.name != "collectives" || ranks_ > 1)) Run(check);
+    }
     return report_;
   }
 
@@ -119,9 +126,16 @@ class Doctor {
   }
 
  private:
-  void Check(const std::string& name, const std::function<void()>& work) {
-    if (!flags_.checks.empty() && std::ranges::count(flags_.checks, name) == 0) return;
-    report_.checks.push_back({name, Attempt(name, work)});
+  void Run(const Check& check) {
+    std::string skipped;
+    const std::string failure = Attempt(check.name, [&] {
+      try {
+        check.run(*this);
+      } catch (const UnsupportedPrecision& refusal) {
+        skipped = refusal.what();
+      }
+    });
+    report_.checks.push_back({check.name, failure, skipped});
   }
 
   void Open() {
@@ -154,6 +168,23 @@ class Doctor {
           std::pair("fp16", at::kHalf)}) {
       report_.matmul_flops[name] = ProbeProducts(backend_->device(), dtype);
     }
+  }
+
+  void CheckParity() {
+    if (ranks_ > 1) WithPeers("parity");
+    if (ranks_ == 1) steps_ = TrainTiny(*backend_);
+    report_.parity_error = CompareWithCpu(steps_, ranks_);
+  }
+
+  void CheckPrecision(const std::string& precision) {
+    const double error = CompareWithCpu(TrainTiny(*backend_, precision), /*ranks=*/1, precision);
+    report_.precision_error[precision] = error;
+  }
+
+  TrialDevices Devices() const {
+    const int threads = std::max(1, report_.threads / ranks_);
+    if (backend_->device().is_cpu()) return {.threads = threads};
+    return {.gpus = report_.devices, .first = backend_->device().index(), .threads = threads};
   }
 
   void TakePart(const std::string& check, Fabric& fabric) {
@@ -206,8 +237,29 @@ class Doctor {
   DoctorReport report_;
   std::unique_ptr<Backend> backend_;
   int ranks_ = 1;
-  std::vector<v1::StepMetrics> steps_;  // Of the parity run.
+  Steps steps_;  // Of the parity run.
 };
+
+std::string CheckNames() {
+  return absl::StrJoin(Doctor::Checks(), ", ",
+                       [](std::string* names, const auto& check) { *names += check.name; });
+}
+
+absl::Status CheckFlags(const Flags& flags) {
+  RETURN_IF_ERROR(CheckDeviceFlag(flags.device));
+  for (const std::string& check : flags.checks) {
+    if (std::ranges::count(Doctor::Checks(), check, &Doctor::Check::name) > 0) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat("--check: '", check, "' is not one of ", CheckNames()));
+  }
+  if (flags.full && !flags.checks.empty()) {
+    return absl::InvalidArgumentError("--full runs every check, so leave out --check");
+  }
+  if ((flags.rank == 0) != (flags.port == 0)) {
+    return absl::InvalidArgumentError("--rank and --port go together");
+  }
+  return absl::OkStatus();
+}
 
 absl::Status RunDoctor(const Flags& flags) {
   if (absl::Status status = CheckFlags(flags); !status.ok()) return status;
@@ -217,7 +269,7 @@ absl::Status RunDoctor(const Flags& flags) {
   const DoctorReport report = doctor.Examine();
   std::cout << (flags.json ? ToJson(report) : ToText(report)) << std::flush;
   std::vector<std::string> failures;
-  for (const auto& [name, failure] : report.checks) {
+  for (const auto& [name, failure, skipped] : report.checks) {
     if (!failure.empty())
       failures.push_back(absl::StrCat("the check ", name, " failed: ", failure));
   }
@@ -231,11 +283,12 @@ void AddDoctorCommand(CommandLine& line) {
   const auto flags = std::make_shared<Flags>();
   line.Add("doctor", "Check and measure this machine's devices", R"(Examples:
   lockstep doctor
+  lockstep doctor --full
   lockstep doctor --device cuda:1 --check collectives --json)")
       .Option("--device", flags->device, "DEVICE", "auto, cpu or cuda:N")
       .Option("--threads", flags->threads, 1, 1024, "For tensor operations (default: all cores)")
-      .Option("--check", flags->checks, "NAME",
-              absl::StrCat("Only this check; may be repeated: ", absl::StrJoin(kChecks, ", ")))
+      .Option("--check", flags->checks, "NAME", "Only this check; may be repeated: " + CheckNames())
+      .Flag("--full", flags->full, "Every check: the acceptance run for a machine")
       .Flag("--json", flags->json, "Print JSON")
       .Option("--rank", flags->rank, 1, 1024, "Only for the processes that the doctor starts")
       .Option("--port", flags->port, 1, 65535, "Likewise")

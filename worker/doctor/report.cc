@@ -12,10 +12,31 @@
 namespace lockstep {
 namespace {
 
+using Json = nlohmann::ordered_json;
+
 std::string InBillions(const std::map<std::string, double>& rates) {
   return absl::StrJoin(rates, ", ", [](std::string* text, const auto& entry) {
     absl::StrAppendFormat(text, "%s %.1f", entry.first, entry.second / 1e9);
   });
+}
+
+std::string Errors(const std::map<std::string, double>& errors) {
+  return absl::StrJoin(errors, ", ", [](std::string* text, const auto& entry) {
+    absl::StrAppendFormat(text, "%s %.0e", entry.first, entry.second);
+  });
+}
+
+std::string Describe(const TrainingFigures& training) {
+  return absl::StrFormat("%.0f tokens/s for a Llama of %.1fM parameters in %s; MFU %s",
+                         training.tokens_per_second, training.parameters / 1e6, training.precision,
+                         training.mfu > 0 ? absl::StrFormat("%.0f%%", 100 * training.mfu)
+                                          : "unknown, as is this device's peak");
+}
+
+void AddFigures(const TrainingFigures& training, Json& json) {
+  json["parameters"] = static_cast<int64_t>(training.parameters);
+  json["tokens_per_second"] = training.tokens_per_second;
+  if (training.mfu > 0) json["mfu"] = training.mfu;
 }
 
 }  // namespace
@@ -48,22 +69,28 @@ std::string ToText(const DoctorReport& report) {
     line("Parity", absl::StrFormat("losses and gradient norms within %.1e of one CPU rank's",
                                    *report.parity_error));
   }
-  if (const auto& training = report.training) {
-    line("Training",
-         absl::StrFormat("%.0f tokens/s for a Llama of %.1fM parameters in %s; MFU %s",
-                         training->tokens_per_second, training->parameters / 1e6,
-                         training->precision,
-                         training->mfu > 0 ? absl::StrFormat("%.0f%%", 100 * training->mfu)
-                                           : "unknown, as is this device's peak"));
+  if (report.training) line("Training", Describe(*report.training));
+  if (!report.precision_error.empty()) {
+    line("Precisions", "off the CPU's by: " + Errors(report.precision_error));
+  }
+  if (!report.parallelism_error.empty()) {
+    line("Parallelism", "off one rank's by: " + Errors(report.parallelism_error));
+  }
+  for (const auto& [fault, seconds] : report.recovery_seconds) {
+    line("Recovery", absl::StrFormat("a %s rank cost %.1f s, and changed no loss", fault, seconds));
+  }
+  for (const TrainingFigures& training : report.speed) line("Speed", Describe(training));
+  for (const auto& [name, failure, skipped] : report.checks) {
+    if (!skipped.empty()) line("Skipped", absl::StrCat(name, ": ", skipped));
   }
   line("Checks", absl::StrJoin(report.checks, ", ", [](std::string* checks, const auto& check) {
-         absl::StrAppend(checks, check.name, check.failure.empty() ? " ok" : " FAILED");
+         const char* verdict = check.skipped.empty() ? " ok" : " skipped";
+         absl::StrAppend(checks, check.name, check.failure.empty() ? verdict : " FAILED");
        }));
   return text;
 }
 
 std::string ToJson(const DoctorReport& report) {
-  using Json = nlohmann::ordered_json;
   Json json;
   json["ok"] =
       std::ranges::all_of(report.checks, &std::string::empty, &DoctorReport::Check::failure);
@@ -86,12 +113,17 @@ std::string ToJson(const DoctorReport& report) {
   if (report.parity_error) json["parity_error"] = *report.parity_error;
   if (report.training) {
     json["precision"] = report.training->precision;
-    json["parameters"] = static_cast<int64_t>(report.training->parameters);
-    json["tokens_per_second"] = report.training->tokens_per_second;
-    if (report.training->mfu > 0) json["mfu"] = report.training->mfu;
+    AddFigures(*report.training, json);
   }
-  for (const auto& [name, failure] : report.checks) {
-    json["checks"][name] = failure.empty() ? "ok" : Printable(failure);
+  if (!report.precision_error.empty()) json["precision_error"] = report.precision_error;
+  if (!report.parallelism_error.empty()) json["parallelism_error"] = report.parallelism_error;
+  if (!report.recovery_seconds.empty()) json["recovery_seconds"] = report.recovery_seconds;
+  for (const TrainingFigures& training : report.speed) {
+    AddFigures(training, json["speed"][training.precision]);
+  }
+  for (const auto& [name, failure, skipped] : report.checks) {
+    const std::string verdict = skipped.empty() ? "ok" : "skipped: " + skipped;
+    json["checks"][name] = Printable(failure.empty() ? verdict : failure);
   }
   return json.dump(2) + "\n";
 }

@@ -26,7 +26,8 @@ struct TrainingFigures {
 struct DoctorReport {
   struct Check {
     std::string name;
-    std::string failure;  // Empty if it passed.
+    std::string failure;  // Empty unless it failed.
+    std::string skipped;  // Why this device cannot take it, if so.
   };
 
   std::string device;
@@ -43,6 +44,10 @@ struct DoctorReport {
   std::optional<LinkFigures> link;
   std::optional<double> parity_error;
   std::optional<TrainingFigures> training;
+  std::map<std::string, double> precision_error;    // By precision.
+  std::map<std::string, double> parallelism_error;  // By kind.
+  std::map<std::string, double> recovery_seconds;   // By fault.
+  std::vector<TrainingFigures> speed;
   std::vector<Check> checks;
 };
 

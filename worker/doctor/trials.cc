@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/hash.h"
 #include "common/job/model_size.h"
@@ -18,7 +19,6 @@ namespace lockstep {
 namespace {
 
 constexpr int kSteps = 4;
-constexpr double kTolerance = 1e-4;
 
 // Each sample counts up from somewhere, which there is something to learn from.
 class Counting final : public Dataset {
@@ -43,7 +43,19 @@ struct Size {
   int sequence = 32;
   int micro_batch = 1;
   int batch = 2;
+  int key_value_heads = hidden / 128;
 };
+
+constexpr Size kForCpu = {2048, 256, 4, 256, 2, 4};
+constexpr Size kForGpu = {16384, 2048, 4, 2048, 2, 16};
+constexpr Size kBillion = {32000, 2048, 22, 2048, 2, 32, 4};
+constexpr int64_t kBytesForBillion = int64_t{36} << 30;
+
+// In fp8 the microbatch decides each tensor's scale, so the two runs round every number
+// differently.
+double ToleranceOf(const std::string& precision) {
+  return precision == "fp32" ? kFp32Tolerance : precision == "fp8" ? 5e-2 : 1e-2;
+}
 
 v1::JobSpec JobOf(const Size& size, int ranks, const std::string& precision) {
   v1::JobSpec job;
@@ -53,7 +65,7 @@ v1::JobSpec JobOf(const Size& size, int ranks, const std::string& precision) {
   llama.set_intermediate_size(size.hidden * 11 / 4);
   llama.set_num_hidden_layers(size.layers);
   llama.set_num_attention_heads(size.hidden / 64);
-  llama.set_num_key_value_heads(size.hidden / 128);
+  llama.set_num_key_value_heads(size.key_value_heads);
   job.mutable_data()->add_train()->set_path("/dev/null");  // A job needs one, but it is not read.
   job.mutable_data()->set_sequence_length(size.sequence);
   job.mutable_parallelism()->set_dp(ranks);
@@ -65,68 +77,82 @@ v1::JobSpec JobOf(const Size& size, int ranks, const std::string& precision) {
   return OrThrow(ResolveJob(job));
 }
 
-std::vector<v1::StepMetrics> Train(const v1::JobSpec& job, Fabric& fabric) {
+Steps Train(const v1::JobSpec& job, Fabric& fabric) {
   Trainer trainer(job, fabric, BuiltInBlocks(), {.data = std::make_shared<Counting>()});
-  std::vector<v1::StepMetrics> steps(kSteps);
+  Steps steps(kSteps);
   for (v1::StepMetrics& step : steps) step = trainer.Step(Marker(fabric.device()), false).Read();
   return steps;
 }
 
-std::vector<v1::StepMetrics> TrainAlone(const v1::JobSpec& job, Backend& backend) {
+Steps TrainAlone(const v1::JobSpec& job, Backend& backend) {
   Fabric alone(backend, OrThrow(Mesh::Create({})), /*rank=*/0, "doctor");
-  return Train(job, alone);
-}
-
-}  // namespace
-
-std::vector<v1::StepMetrics> TrainTiny(Backend& backend) {
-  return TrainAlone(JobOf({}, 1, "fp32"), backend);
-}
-
-std::vector<v1::StepMetrics> TrainTiny(Fabric& fabric) {
-  const int ranks = fabric.mesh().size();
-  return Train(JobOf({.batch = 2 * ranks}, ranks, "fp32"), fabric);
-}
-
-double CompareWithCpu(const std::vector<v1::StepMetrics>& steps, int ranks) {
-  const std::vector<v1::StepMetrics> expected = TrainAlone(
-      JobOf({.micro_batch = 2 * ranks, .batch = 2 * ranks}, 1, "fp32"), *NewCpuBackend(""));
-  double largest = 0;
-  for (int i = 0; i < kSteps; ++i) {
-    const auto compare = [&](const char* what, double found, double wanted) {
-      const double error = std::abs(found / wanted - 1);
-      if (std::isnan(error) || error > kTolerance) {
-        throw std::runtime_error(absl::StrCat("the ", what, " of step ", i + 1, " is ", found,
-                                              ", but ", wanted, " on one CPU rank"));
-      }
-      largest = std::max(largest, error);
-    };
-    compare("loss", steps.at(i).loss(), expected[i].loss());
-    compare("gradient norm", steps.at(i).grad_norm(), expected[i].grad_norm());
+  try {
+    return Train(job, alone);
+  } catch (const std::exception& error) {
+    // The trainer knows which GPU has what, and its refusal names the field.
+    if (backend.device().is_cpu() || !absl::StrContains(error.what(), "training.precision")) throw;
+    throw UnsupportedPrecision(error.what());
   }
-  return largest;
 }
 
-TrainingFigures MeasureTraining(Backend& backend) {
-  const bool gpu = backend.device().is_cuda();
-  const bool lacks_bf16 = backend.PeakFlops(at::kBFloat16) == 0 && backend.PeakFlops(at::kHalf) > 0;
-  const at::ScalarType dtype = !gpu ? at::kFloat : lacks_bf16 ? at::kHalf : at::kBFloat16;
-  const std::string precision = !gpu ? "fp32" : lacks_bf16 ? "fp16" : "bf16";
-  const Size size = gpu ? Size{16384, 2048, 4, 2048, 2, 16} : Size{2048, 256, 4, 256, 2, 4};
+TrainingFigures Measure(Backend& backend, const Size& size, const std::string& precision) {
   const v1::JobSpec job = JobOf(size, 1, precision);
-
   double rate = 0;
   for (const v1::StepMetrics& step : TrainAlone(job, backend)) {
     if (!std::isfinite(step.loss())) {
-      throw std::runtime_error(absl::StrCat("the loss of step ", step.step(), " is ", step.loss()));
+      throw std::runtime_error(
+          absl::StrCat("the loss of step ", step.step(), " in ", precision, " is ", step.loss()));
     }
     rate = std::max(rate, step.tokens_per_second());
   }
-  const double peak = backend.PeakFlops(dtype);
+  backend.ReleaseMemory();
+  const double peak = backend.PeakFlops(precision == "fp32"   ? at::kFloat
+                                        : precision == "fp16" ? at::kHalf
+                                                              : at::kBFloat16);
   return {.precision = precision,
           .parameters = SizeOf(job.model())->parameters(),
           .tokens_per_second = rate,
           .mfu = peak > 0 ? rate * TrainingFlopsPerToken(job) / peak : 0};
+}
+
+}  // namespace
+
+Steps TrainTiny(Backend& backend, const std::string& precision) {
+  return TrainAlone(JobOf({}, 1, precision), backend);
+}
+
+Steps TrainTiny(Fabric& fabric) {
+  const int ranks = fabric.mesh().size();
+  return Train(JobOf({.batch = 2 * ranks}, ranks, "fp32"), fabric);
+}
+
+double CompareWithCpu(const Steps& steps, int ranks, const std::string& precision) {
+  const Steps expected = TrainAlone(
+      JobOf({.micro_batch = 2 * ranks, .batch = 2 * ranks}, 1, precision), *NewCpuBackend(""));
+  return CompareSteps(steps, expected, ToleranceOf(precision), "on one CPU rank");
+}
+
+TrainingFigures MeasureTraining(Backend& backend) {
+  if (!backend.device().is_cuda()) return Measure(backend, kForCpu, "fp32");
+  const bool lacks_bf16 = backend.PeakFlops(at::kBFloat16) == 0 && backend.PeakFlops(at::kHalf) > 0;
+  return Measure(backend, kForGpu, lacks_bf16 ? "fp16" : "bf16");
+}
+
+std::vector<TrainingFigures> MeasureSpeed(Backend& backend) {
+  backend.ReleaseMemory();
+  Size size;  // Some processors are hundreds of times slower in 16 bits.
+  if (backend.device().is_cuda()) {
+    size = backend.AvailableMemoryBytes() >= kBytesForBillion ? kBillion : kForGpu;
+  }
+  std::vector<TrainingFigures> figures;
+  for (const char* precision : {"bf16", "fp8"}) {
+    try {
+      figures.push_back(Measure(backend, size, precision));
+    } catch (const UnsupportedPrecision&) {
+      if (figures.empty()) throw;
+    }
+  }
+  return figures;
 }
 
 }  // namespace lockstep
