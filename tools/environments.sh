@@ -56,9 +56,10 @@ environment() {
     (
       flock --timeout 3600 9 || die "another ./dev has been installing $prefix for an hour"
       [[ ! -e $prefix/.complete ]] || exit 0
-      local tool packages
+      local tool packages wheels
       tool=$(installer)
-      mapfile -t packages < <(sed -n 's/^  - //p' "$file")
+      mapfile -t packages < <(sed -n '/^  - pip:$/d; s/^  - //p' "$file")
+      mapfile -t wheels < <(sed -n 's/^      - //p' "$file")
       say "Installing the $1 environment into $prefix"
       rm -rf "$prefix"
       # The override lets the GPU libraries install on a machine without a driver.
@@ -66,6 +67,10 @@ environment() {
         "$tool" create --quiet --yes --prefix "$prefix" \
         --override-channels --channel conda-forge "${packages[@]}" >&2 ||
         die "could not install $file"
+      if ((${#wheels[@]} > 0)); then
+        "$prefix/bin/python" -s -m pip install --quiet --root-user-action ignore "${wheels[@]}" >&2 ||
+          die "could not install the pip packages of $file"
+      fi
       touch "$prefix/.complete"
     ) 9>"$prefix.lock" || exit 1
   fi

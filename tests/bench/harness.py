@@ -10,16 +10,19 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 ROOT = Path(__file__).resolve().parents[2]
-LOCKSTEP = ROOT / "out/bin/lockstep"
+IN_CHECKOUT = (ROOT / "dev").exists()  # Or else in an archive that was made for a wheel.
+LOCKSTEP = ROOT / ("out/bin/lockstep" if IN_CHECKOUT else "bin/lockstep")
 CORES = 2
 WARMUP_STEPS = 3  # As in pytorch_baseline.py.
 TIMEOUT_SECONDS = 1800
 
-type Json = dict[str, Any]
-type Workload = dict[str, int]  # An entry of workloads.json.
+Json = dict[str, Any]
+Workload = dict[str, int]  # An entry of workloads.json.
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class BenchError(Exception):
@@ -65,6 +68,7 @@ class Bench:
     scratch: Path
     compiled: Sequence[str] = ()  # The modes that PyTorch also runs compiled.
     device: str = "cpu"
+    rivals: Sequence[str] = ()  # The other trainers that race one worker.
 
     @property
     def steps(self) -> int:
@@ -77,7 +81,7 @@ class Bench:
 
     @property
     def lockstep(self) -> Path:
-        return LOCKSTEP if self.device == "cpu" else ROOT / "out/cuda/bin/lockstep"
+        return ROOT / "out/cuda/bin/lockstep" if IN_CHECKOUT and self.device != "cpu" else LOCKSTEP
 
     @functools.cached_property
     def corpus(self) -> Path:
@@ -120,11 +124,11 @@ class Bench:
         metrics.unlink(missing_ok=True)
         layout = job["parallelism"]
         workers = layout.get("tp", 1) * layout.get("dp", 1) * layout.get("pp", 1)
-        threads = max(1, CORES // workers)
-        output_of(self.lockstep, "run", path, "--metrics", metrics, "--threads", threads)
+        options = [f"--threads={max(1, CORES // workers)}", f"--device={self.device}"]
+        output_of(self.lockstep, "run", path, "--metrics", metrics, *options)
         return [json.loads(line) for line in metrics.read_text().splitlines()]
 
-    def alternate[K, V](
+    def alternate(
         self,
         contenders: Mapping[K, Callable[[], V]],
         after_round: Callable[[], None] = lambda: None,

@@ -1,4 +1,6 @@
-"""Runs pytorch_baseline.py, whose processes can stay between rounds: they are slow to start."""
+"""Runs the other trainers, whose processes can stay between rounds: they are slow to start."""
+
+from __future__ import annotations
 
 import functools
 import json
@@ -9,9 +11,17 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Self
 
-from tests.bench.harness import CORES, ROOT, TIMEOUT_SECONDS, Bench, BenchError, Json, output_of
+from tests.bench.harness import (
+    CORES,
+    IN_CHECKOUT,
+    ROOT,
+    TIMEOUT_SECONDS,
+    Bench,
+    BenchError,
+    Json,
+    output_of,
+)
 
 # After their last work, OpenMP's threads spin for 0.2 s, on a core that the next contender needs.
 _SETTLE_SECONDS = 0.25
@@ -22,24 +32,41 @@ def _environment(name: str) -> Path:
     return Path(output_of(ROOT / "dev", "environment", name).strip())
 
 
-class Peer:
-    """One mode on one workload. It starts at the first measurement, and idles between them."""
+def _interpreter(device: str) -> tuple[str | Path, dict[str, str]]:
+    """The Python to run, and the variables that give it a compiler."""
+    if not IN_CHECKOUT:
+        return sys.executable, {}
+    compilers = _environment("cpu") / "bin"
+    variables = {
+        "CC": str(compilers / "x86_64-conda-linux-gnu-gcc"),
+        "CXX": str(compilers / "x86_64-conda-linux-gnu-g++"),
+        # Kept, so that only the first run compiles.
+        "TORCHINDUCTOR_CACHE_DIR": str(compilers.parents[2] / "inductor"),
+    }
+    if device == "cpu":
+        return sys.executable, variables | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    return _environment("peer-cuda") / "bin/python", variables
 
-    def __init__(self, bench: Bench, workload: str, mode: str, compiled: bool = False) -> None:
+
+class Peer:
+    """One program on one workload. It starts at the first measurement, and idles between them."""
+
+    def __init__(
+        self, bench: Bench, module: str, workload: str, *options: str, ranks: int = 1
+    ) -> None:
         self._bench = bench
-        self._ranks = 1 if mode in ("single", "roof") else CORES
+        self._ranks = ranks
         self._arguments = [
+            f"tests.bench.{module}",
             workload,
-            f"--mode={mode}",
-            f"--threads={CORES // self._ranks}",
+            *options,
+            f"--threads={CORES // ranks}",
             f"--device={bench.device}",
-            f"--precision={bench.precision}",
-            *(["--compile"] if compiled else []),
         ]
         self._processes: list[subprocess.Popen[bytes]] = []
         self._log = Path()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Peer:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -48,16 +75,9 @@ class Peer:
     def _start(self) -> None:
         folder = Path(tempfile.mkdtemp(dir=self._bench.scratch))
         self._log = folder / "log"
-        on_cpu = self._bench.device == "cpu"
-        python = sys.executable if on_cpu else _environment("peer-cuda") / "bin/python"
-        script = Path(__file__).with_name("pytorch_baseline.py")
-        compilers = _environment("cpu") / "bin"
+        python, compiler = _interpreter(self._bench.device)
         variables = {
-            "CC": str(compilers / "x86_64-conda-linux-gnu-gcc"),
-            "CXX": str(compilers / "x86_64-conda-linux-gnu-g++"),
-            # Kept, so that only the first run compiles.
-            "TORCHINDUCTOR_CACHE_DIR": str(compilers.parents[2] / "inductor"),
-            "TORCHINDUCTOR_COMPILE_THREADS": "1",
+            **compiler,
             **os.environ,
             "OMP_NUM_THREADS": str(CORES // self._ranks),
             "WORLD_SIZE": str(self._ranks),
@@ -66,7 +86,8 @@ class Peer:
             for rank in range(self._ranks):
                 self._processes.append(
                     subprocess.Popen(
-                        [python, script, *self._arguments, f"--serve={folder / 'store'}"],
+                        [python, "-m", *self._arguments, f"--serve={folder / 'store'}"],
+                        cwd=ROOT,
                         stdin=subprocess.PIPE,
                         stdout=subprocess.PIPE,
                         stderr=log,
@@ -76,8 +97,9 @@ class Peer:
                 )
 
     def _failure(self, what: str) -> BenchError:
+        self.stop()
         log = self._log.read_text(errors="replace")[-4000:]
-        return BenchError(f"PyTorch's {' '.join(self._arguments)} {what}:\n{log}")
+        return BenchError(f"{' '.join(self._arguments)} {what}:\n{log}")
 
     def measure(self, steps: int) -> list[Json]:
         """Gives each rank's figures for so many more steps."""

@@ -33,8 +33,9 @@ from torch import nn
 
 WARMUP_STEPS = 3
 
-type Workload = dict[str, int]
-type Step = tuple[list[nn.Parameter], Callable[[torch.Tensor], None]]
+Workload = dict[str, int]
+Step = tuple[list[nn.Parameter], Callable[[torch.Tensor], None]]
+Measure = Callable[[int], dict[str, Any]]  # Gives the figures of so many more steps.
 
 
 class Layer(nn.Module):
@@ -198,35 +199,17 @@ def roof(w: Workload, device: torch.device, dtype: torch.dtype) -> dict[str, Any
     }
 
 
-def trainer(
-    w: Workload, mode: str, compiled: bool, device: torch.device, dtype: torch.dtype
-) -> Callable[[int], dict[str, Any]]:
-    """Warms up, and returns a function that measures so many steps."""
-    if mode == "pp":
-        parameters, run = pipeline_step(w, compiled, device, dtype)
-    else:
-        parameters, run = accumulating_step(w, mode, compiled, device, dtype)
-    # Sharded and plain tensors cannot share one fused call, so each kind is a group of its own.
-    kinds: dict[type, list[nn.Parameter]] = {}
-    for parameter in parameters:
-        kinds.setdefault(type(parameter), []).append(parameter)
-    optimizer = torch.optim.AdamW([{"params": group} for group in kinds.values()], 3e-4, fused=True)
+def measuring(w: Workload, device: torch.device, step: Callable[[], None]) -> Measure:
+    """Warms up first."""
 
-    def step() -> float:
-        tokens = torch.randint(w["vocab"], (w["global_batch"], w["sequence"] + 1)).to(device)
+    def timed_step() -> float:
         start = time.perf_counter()
-        run(tokens)
-        for group in kinds.values():
-            nn.utils.clip_grad_norm_(group, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        if dist.is_initialized():
-            dist.barrier()
+        step()
         finish(device)
         return time.perf_counter() - start
 
     def measure(steps: int) -> dict[str, Any]:
-        seconds = statistics.median(step() for _ in range(steps))
+        seconds = statistics.median(timed_step() for _ in range(steps))
         if device.type == "cuda":
             peak = torch.cuda.max_memory_allocated() // 1024
         else:
@@ -241,42 +224,80 @@ def trainer(
     return measure
 
 
-def main() -> None:
+def trainer(
+    w: Workload, mode: str, compiled: bool, device: torch.device, dtype: torch.dtype
+) -> Measure:
+    if mode == "pp":
+        parameters, run = pipeline_step(w, compiled, device, dtype)
+    else:
+        parameters, run = accumulating_step(w, mode, compiled, device, dtype)
+    # Sharded and plain tensors cannot share one fused call, so each kind is a group of its own.
+    kinds: dict[type, list[nn.Parameter]] = {}
+    for parameter in parameters:
+        kinds.setdefault(type(parameter), []).append(parameter)
+    optimizer = torch.optim.AdamW([{"params": group} for group in kinds.values()], 3e-4, fused=True)
+
+    def step() -> None:
+        run(torch.randint(w["vocab"], (w["global_batch"], w["sequence"] + 1)).to(device))
+        for group in kinds.values():
+            nn.utils.clip_grad_norm_(group, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if dist.is_initialized():
+            dist.barrier()
+
+    return measuring(w, device, step)
+
+
+def common_arguments(description: str | None, precisions: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+        description=description, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("workload")
-    parser.add_argument(
-        "--mode", default="single", choices=["single", "ddp", "fsdp", "tp", "pp", "roof"]
-    )
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--steps", type=int, default=7)
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
+    parser.add_argument("--precision", default=precisions[0], choices=precisions)
     parser.add_argument("--serve", metavar="FILE", help="where the ranks meet, without torchrun")
-    args = parser.parse_args()
-    w = json.loads(Path(__file__).with_name("workloads.json").read_text())[args.workload]
+    return parser
 
+
+def set_up(args: argparse.Namespace) -> tuple[Workload, torch.device]:
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
-    dtype = torch.float32 if args.precision == "fp32" else torch.bfloat16
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     device = torch.device("cpu")
     if args.device == "cuda":
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        device = torch.device("cuda", int(os.environ.setdefault("LOCAL_RANK", "0")))
         torch.cuda.set_device(device)
+    return json.loads(Path(__file__).with_name("workloads.json").read_text())[args.workload], device
+
+
+def serve(args: argparse.Namespace, measure: Measure) -> None:
+    for steps in map(int, sys.stdin) if args.serve else [args.steps]:
+        print("\n" + json.dumps(vars(args) | {"steps": steps} | measure(steps)), flush=True)
+
+
+def main() -> None:
+    parser = common_arguments(__doc__, precisions=["fp32", "bf16"])
+    parser.add_argument(
+        "--mode", default="single", choices=["single", "ddp", "fsdp", "tp", "pp", "roof"]
+    )
+    args = parser.parse_args()
+    w, device = set_up(args)
+    dtype = torch.float32 if args.precision == "fp32" else torch.bfloat16
     if args.mode not in ("single", "roof"):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         dist.init_process_group(
             "gloo" if args.device == "cpu" else "nccl",
             init_method=f"file://{args.serve}" if args.serve else None,
             rank=int(os.environ["RANK"]),
             world_size=int(os.environ["WORLD_SIZE"]),
         )
-    measure = None if args.mode == "roof" else trainer(w, args.mode, args.compile, device, dtype)
-    for steps in map(int, sys.stdin) if args.serve else [args.steps]:
-        figures = measure(steps) if measure else roof(w, device, dtype)
-        print("\n" + json.dumps(vars(args) | {"steps": steps} | figures), flush=True)
+    if args.mode == "roof":
+        serve(args, lambda _: roof(w, device, dtype))
+    else:
+        serve(args, trainer(w, args.mode, args.compile, device, dtype))
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -1,9 +1,10 @@
-"""Tokens a second and peak memory in each layout, beside PyTorch and the matrix-product roof."""
+"""Tokens a second and peak memory in each layout, beside PyTorch, other trainers and the roof."""
 
 import functools
 import json
 import math
 import statistics
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -45,21 +46,41 @@ _FEWEST_STEPS = 3
 class _Run:
     tokens_per_second: float
     peak_mib: float  # Of the largest process.
+    mfu: float | None = None  # Only Lockstep knows it, and not for every device.
 
 
 @dataclass(frozen=True)
 class _Contender:
-    mode: str
+    mode: str = "single"
     ours: bool = False
     compiled: bool = False
+    fp8: bool = False
+    rival: str = ""  # A trainer other than pytorch_baseline.py.
 
     def __str__(self) -> str:
         if self.ours:
-            return f"Lockstep, {LAYOUTS[self.mode][0]}"
-        return f"PyTorch, {_PEER_NAMES[self.mode]}{', compiled' if self.compiled else ''}"
+            name = f"Lockstep, {LAYOUTS[self.mode][0]}"
+        else:
+            name = _RIVAL_NAMES[self.rival] if self.rival else f"PyTorch, {_PEER_NAMES[self.mode]}"
+        return name + (", compiled" if self.compiled else "") + (", fp8" if self.fp8 else "")
+
+    @property
+    def ranks(self) -> int:
+        return 1 if self.mode in ("single", "roof") else CORES
 
 
-type _Medians = dict[_Contender, _Run]
+_RIVAL_NAMES = {"torchtitan": "torchtitan", "liger": "transformers with Liger"}
+RIVALS = {
+    "torchtitan": _Contender(rival="torchtitan", compiled=True),
+    "torchtitan-fp8": _Contender(rival="torchtitan", compiled=True, fp8=True),
+    "liger": _Contender(rival="liger"),
+}
+
+_Medians = dict[_Contender, _Run]
+
+
+def _devices(bench: Bench, contender: _Contender) -> int:
+    return 1 if bench.device == "cpu" else contender.ranks
 
 
 def _tokens(workload: Workload) -> int:
@@ -88,21 +109,34 @@ class _Roof:
         for library, rate in (figures["flops"] | {"Lockstep": ours}).items():
             self.flops[library] = max(rate, self.flops.get(library, 0))
 
-    def tokens_per_second(self, mode: str) -> float:
-        devices = CORES if self._bench.device != "cpu" and mode != "single" else 1
-        return devices * max(self.flops.values()) / self._flop_per_token
+    def tokens_per_second(self) -> float:
+        return max(self.flops.values()) / self._flop_per_token
 
 
-def _run_ours(bench: Bench, workload: Workload, mode: str, steps: int) -> _Run:
+def _run_ours(bench: Bench, workload: Workload, contender: _Contender, steps: int) -> _Run:
     # Long steps are steady from the second on, and more of a warm-up would only take time.
     warmup = 1 if bench.device == "cpu" and steps <= _FEWEST_STEPS else WARMUP_STEPS
-    job = bench.job(workload, **LAYOUTS[mode][1])
+    job = bench.job(workload, **LAYOUTS[contender.mode][1])
     job["training"]["steps"] = warmup + steps
+    if contender.fp8:
+        job["training"]["precision"] = "fp8"
     metrics = bench.train(job)
+    rate = _tokens(workload) / statistics.median(step_seconds(metrics, warmup))
+    last = metrics[-1]
     return _Run(
-        _tokens(workload) / statistics.median(step_seconds(metrics, warmup)),
+        rate,
         max(step["peak_memory_mib"] for step in metrics),
+        last["mfu"] * rate / last["tokens_per_second"] if "mfu" in last else None,
     )
+
+
+def _peer(bench: Bench, workload: str, contender: _Contender) -> Peer:
+    options = [f"--precision={'fp8' if contender.fp8 else bench.precision}"]
+    options += ["--compile"] if contender.compiled else []
+    if contender.rival:
+        return Peer(bench, f"{contender.rival}_rival", workload, *options)
+    options.append(f"--mode={contender.mode}")
+    return Peer(bench, "pytorch_baseline", workload, *options, ranks=contender.ranks)
 
 
 def _run_peer(peer: Peer, steps: int) -> _Run:
@@ -113,98 +147,159 @@ def _run_peer(peer: Peer, steps: int) -> _Run:
     )
 
 
-def _measure(bench: Bench, name: str, modes: list[str]) -> _Medians:
+def _contenders(bench: Bench, modes: list[str]) -> list[_Contender]:
+    contenders = []
+    for mode in modes:
+        contenders += [_Contender(mode, ours=True), _Contender(mode)]
+        contenders += [_Contender(mode, compiled=True)] if mode in bench.compiled else []
+    rivals = [RIVALS[name] for name in bench.rivals]
+    if any(rival.fp8 for rival in rivals):
+        contenders.append(_Contender(ours=True, fp8=True))
+    return contenders + rivals
+
+
+def _until_it_fails(contender: _Contender, run: Callable[[], _Run]) -> Callable[[], _Run | None]:
+    """One that lacks memory, fp8 or a package must not cost the others their figures."""
+    failed = False
+
+    def guarded() -> _Run | None:
+        nonlocal failed
+        try:
+            return None if failed else run()
+        except BenchError as error:
+            failed = True
+            print(f"{contender} failed: {error}", file=sys.stderr, flush=True)
+            return None
+
+    return guarded
+
+
+def _tokens_at_peak(bench: Bench, results: dict[_Contender, list[_Run]]) -> float | None:
+    """Of one device. With this, everybody's MFU counts the arithmetic as Lockstep does."""
+    rates = [
+        run.tokens_per_second / run.mfu / _devices(bench, contender)
+        for contender, runs in results.items()
+        for run in runs
+        if run.mfu and not contender.fp8
+    ]
+    return max(rates, default=None)
+
+
+def _measure(bench: Bench, name: str, contenders: list[_Contender]) -> _Medians:
+    """Leaves out those that fail."""
     workload = bench.workloads[name]
     with ExitStack() as stack:
-        roof = _Roof(bench, stack.enter_context(Peer(bench, name, "roof")))
+        roof = _Roof(bench, stack.enter_context(_peer(bench, name, _Contender("roof"))))
         roof.measure()
-        fitting = math.ceil(_RUN_SECONDS * roof.tokens_per_second("single") / _tokens(workload))
+        fitting = math.ceil(_RUN_SECONDS * roof.tokens_per_second() / _tokens(workload))
         steps = bench.chosen_steps or max(_FEWEST_STEPS, fitting)
-        contenders: dict[_Contender, Callable[[], _Run]] = {}
-        for mode in modes:
-            contenders[_Contender(mode, ours=True)] = functools.partial(
-                _run_ours, bench, workload, mode, steps
-            )
-            for compiled in (False, True) if mode in bench.compiled else (False,):
-                peer = stack.enter_context(Peer(bench, name, mode, compiled))
-                contenders[_Contender(mode, compiled=compiled)] = functools.partial(
-                    _run_peer, peer, steps
-                )
-        results = bench.alternate(contenders, after_round=roof.measure)
 
+        def runner(contender: _Contender) -> Callable[[], _Run]:
+            if contender.ours:
+                return functools.partial(_run_ours, bench, workload, contender, steps)
+            peer = stack.enter_context(_peer(bench, name, contender))
+            return functools.partial(_run_peer, peer, steps)
+
+        runners = {each: _until_it_fails(each, runner(each)) for each in contenders}
+        outcomes = bench.alternate(runners, after_round=roof.measure)
+    results = {each: list(filter(None, runs)) for each, runs in outcomes.items() if all(runs)}
+
+    peak = _tokens_at_peak(bench, results)
     medians: _Medians = {}
     rows = []
     for contender, runs in results.items():
         rates = [run.tokens_per_second for run in runs]
         median = _Run(statistics.median(rates), statistics.median(run.peak_mib for run in runs))
         medians[contender] = median
+        of_a_device = median.tokens_per_second / _devices(bench, contender)
         rows.append(
             [
                 str(contender),
                 f"{median.tokens_per_second:,.0f} ({min(rates):,.0f}-{max(rates):,.0f})",
-                f"{median.tokens_per_second / roof.tokens_per_second(contender.mode):.0%}",
+                f"{of_a_device / roof.tokens_per_second():.0%}",
                 f"{median.peak_mib:,.0f}",
+                f"{of_a_device / peak:.0%}" if peak else "unknown",
             ]
         )
+    rows += [[str(each), "failed", "", "", ""] for each in contenders if each not in results]
     print_table(
         f"{name} in {bench.precision}: median (lowest-highest) of {bench.rounds} alternating runs "
         f"of {steps} steps",
-        ["", "tokens/s", "of the roof", "peak MiB"],
+        ["", "tokens/s", "of the roof", "peak MiB", "MFU"],
         rows,
     )
     libraries = ", ".join(f"{library} {rate / 1e9:,.0f}" for library, rate in roof.flops.items())
     print(
-        f"\nThe roof is {roof.tokens_per_second('single'):,.0f} tokens/s, at the best of these "
+        f"\nThe roof is {roof.tokens_per_second():,.0f} tokens/s, at the best of these "
         f"GFLOP/s: {libraries}.",
         flush=True,
     )
     return medians
 
 
-def _speedup(medians: _Medians, mode: str | None) -> float:
-    """Beside the eager `mode`; without one, the best of each side."""
+def _speedup(ours: list[_Contender], theirs: list[_Contender], medians: _Medians) -> float | None:
+    """Of the best of each side."""
 
-    def best(ours: bool) -> float:
-        if mode is not None:
-            return medians[_Contender(mode, ours)].tokens_per_second
-        return max(run.tokens_per_second for key, run in medians.items() if key.ours == ours)
+    def best(side: list[_Contender]) -> float:
+        return max((medians[each].tokens_per_second for each in side if each in medians), default=0)
 
-    return best(ours=True) / best(ours=False)
+    return best(ours) / best(theirs) if best(ours) and best(theirs) else None
 
 
-def _memory(medians: _Medians) -> float:
+def _memory(medians: _Medians) -> float | None:
     """In the layout that compares worst, and beside eager modes, which hold no compiler."""
-    return max(
+    ratios = [
         run.peak_mib / medians[_Contender(key.mode)].peak_mib
         for key, run in medians.items()
-        if key.ours
-    )
+        if key.ours and not key.fp8 and _Contender(key.mode) in medians
+    ]
+    return max(ratios, default=None)
 
 
-def run(bench: Bench) -> None:
-    modes = bench.modes
-    if bench.device != "cpu" and _doctor(bench)["devices"] < CORES:
-        if "single" not in modes:
-            raise BenchError(f"--modes {','.join(modes)} needs {CORES} GPUs")
-        print(f"With fewer than {CORES} GPUs, only one worker is measured.")
-        modes = ["single"]
-    results = {name: _measure(bench, name, modes) for name in bench.workloads}
+def _print_ratios(
+    modes: list[str], contenders: list[_Contender], results: dict[str, _Medians]
+) -> None:
     names = sorted(results)
 
-    def row(ours: str, beside: str, ratio: Callable[[_Medians], float]) -> list[str]:
-        return [ours, beside, *(f"{ratio(results[name]):.2f}\u00d7" for name in names)]
+    def row(ours: str, beside: str, ratio: Callable[[_Medians], float | None]) -> list[str]:
+        ratios = (ratio(results[name]) for name in names)
+        return [ours, beside, *(f"{each:.2f}\u00d7" if each else "failed" for each in ratios)]
 
-    also = [_PEER_NAMES[mode] for mode in modes if mode in bench.compiled]
-    compiled = f" (also compiled: {', '.join(also)})" if also else ""
-    rows = [row("best layout", f"PyTorch's best mode{compiled}", lambda m: _speedup(m, None))]
-    rows += [
-        row(LAYOUTS[mode][0], f"its {_PEER_NAMES[mode]}", functools.partial(_speedup, mode=mode))
-        for mode in ("tp", "pp", "fsdp")
-        if mode in modes
-    ]
+    def duel(ours: _Contender, theirs: _Contender, beside: str) -> list[str]:
+        label = str(ours).removeprefix("Lockstep, ")
+        return row(label, beside, functools.partial(_speedup, [ours], [theirs]))
+
+    layouts = [_Contender(mode, ours=True) for mode in modes]
+    peers = [each for each in contenders if not each.ours and not each.rival]
+    also = [_PEER_NAMES[each.mode] for each in peers if each.compiled]
+    best = "PyTorch's best mode" + (f" (also compiled: {', '.join(also)})" if also else "")
+    rows = [row("best layout", best, functools.partial(_speedup, layouts, peers))]
+    for mode in ("tp", "pp", "fsdp"):
+        if mode in modes:
+            rows.append(duel(_Contender(mode, True), _Contender(mode), f"its {_PEER_NAMES[mode]}"))
+    for each in contenders:
+        if each.rival:
+            rows.append(duel(_Contender(ours=True, fp8=each.fp8), each, str(each)))
     rows.append(row("peak memory of a worker", "the same mode's", _memory))
     print_table(
         f"Ratios of the medians, over the modes {', '.join(modes)}; memory in the worst of them",
         ["Ours", "Beside", *names],
         rows,
     )
+
+
+def run(bench: Bench) -> None:
+    modes = bench.modes
+    if bench.device != "cpu" and modes != ["single"] and _doctor(bench)["devices"] < CORES:
+        if "single" not in modes:
+            raise BenchError(f"--modes {','.join(modes)} needs {CORES} GPUs")
+        print(f"With fewer than {CORES} GPUs, only one worker is measured.")
+        modes = ["single"]
+    contenders = _contenders(bench, modes)
+    results = {name: _measure(bench, name, contenders) for name in bench.workloads}
+    _print_ratios(modes, contenders, results)
+    failed = [
+        f"{each} on {name}" for name in results for each in contenders if each not in results[name]
+    ]
+    if failed:
+        raise BenchError(f"these failed: {'; '.join(failed)}")
