@@ -1,6 +1,7 @@
 workspace(name = "lockstep")
 
 load("//third_party:conda.bzl", "conda_environment")
+load("//third_party/wheel:wheel.bzl", "torch_wheel")
 
 conda_environment(
     name = "cpu",
@@ -14,6 +15,8 @@ conda_environment(
     build_template = "//third_party:cuda.BUILD.tpl",
     variable = "LOCKSTEP_CUDA_ENV",
 )
+
+torch_wheel(name = "wheel")
 
 register_toolchains("@cpu//:toolchain")
 

@@ -75,6 +75,7 @@ def format_steps() -> list[Step]:
 def lint_steps(cache: Path) -> list[Step]:
     # Bazel 7 has its rules built in, and there is no repository to load them from.
     rules = ["cc-binary", "cc-library", "cc-test", "cc-toolchain", "cc-toolchain-suite", "py"]
+    rules += ["cc-common", "cc-info"]
     ignored = ["module-docstring", "native-sh-test", *(f"native-{rule}" for rule in rules)]
     starlark_warnings = "-warnings=" + ",".join(f"-{warning}" for warning in ignored)
     return [

@@ -29,19 +29,28 @@ def _needed(file: Path) -> list[str]:
     return subprocess.check_output(["patchelf", "--print-needed", file], text=True).split()
 
 
-def closure(programs: Iterable[Path], prefixes: Sequence[Path]) -> dict[str, Path]:
+def _in_wheel(torch: Path) -> set[str]:
+    return {file.name for file in (*torch.glob("lib/*"), *torch.parent.glob("nvidia/*/lib/*"))}
+
+
+def closure(
+    programs: Iterable[Path], prefixes: Sequence[Path], torch: Path | None
+) -> dict[str, Path]:
     """Each library's file, by the name that it is asked for. The first prefix that has it wins.
 
-    What no prefix has comes with the machine: the C library and the GPU driver.
+    What no prefix has comes with the machine: the C library and the GPU driver. So does
+    whatever is in `torch`, the folder of a wheel, or in NVIDIA's wheels beside it.
     """
     folders = [prefix / "lib" for prefix in prefixes]
     pending = [name for program in programs for name in _needed(program)]
-    pending += [file.name for pattern in _OPENED for file in folders[0].glob(pattern)]
+    if not torch:
+        pending += [file.name for pattern in _OPENED for file in folders[0].glob(pattern)]
+    provided = _in_wheel(torch) if torch else set()
     found: dict[str, Path] = {}
     while pending:
         name = pending.pop()
         file = next((folder / name for folder in folders if (folder / name).exists()), None)
-        if file and name not in found:
+        if file and name not in found and name not in provided:
             found[name] = file.resolve()
             pending += _needed(file)
     return found

@@ -1,6 +1,7 @@
 """Makes the release archive from built programs. Run it through `./dev package`."""
 
 import argparse
+import runpy
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,12 @@ _COPIED = ["README.md", "docs", "proto", "deploy"]
 _LEFT_OUT = shutil.ignore_patterns(
     "BUILD.bazel", "environments", "custom_worker", "secrets", "shared", "state"
 )
+# ruff.toml holds these to the oldest Python that a wheel may have.
+_SPEED_BENCHMARK = [
+    *(f"{name}.py" for name in ("harness", "main", "peer", "pytorch_baseline", "speed")),
+    *(f"{name}_rival.py" for name in ("liger", "torchtitan")),
+    "workloads.json",
+]
 _COMPILED_IN = {"cli11", "nlohmann_json"}
 
 
@@ -53,12 +60,35 @@ def _write_notices(packages: Sequence[Package], folder: Path) -> None:
     (folder / "README.txt").write_text("\n".join(lines) + "\n")
 
 
-def _assemble(tree: Path, programs: Path, prefixes: Sequence[Path]) -> None:
+def write_launcher(worker: Path, release: str) -> None:
+    """Puts a script in the place of `worker`, which runs it with that release of PyTorch."""
+    worker.rename(f"{worker}-cuda")
+    script = Path(__file__).with_name("launcher.sh").read_text()
+    worker.write_text(script.replace("@RELEASE@", release))
+    worker.chmod(0o755)
+
+
+def copy_benchmark(tree: Path) -> None:
+    (tree / "tests/bench").mkdir(parents=True)
+    for name in _SPEED_BENCHMARK:
+        shutil.copy(ROOT / "tests/bench" / name, tree / "tests/bench")
+    (tree / "tests/__init__.py").touch()  # Or an installed package of that name would win.
+
+
+def _release(torch: Path) -> str:
+    version: str = runpy.run_path(str(torch / "version.py"))["__version__"]
+    return version.partition("+")[0]
+
+
+def _assemble(tree: Path, programs: Path, prefixes: Sequence[Path], torch: Path | None) -> None:
     (tree / "bin").mkdir(parents=True)
     for name in _PROGRAMS:
         shutil.copy(programs / name, tree / "bin")
         _set_search_path(tree / "bin" / name, "$ORIGIN/../lib")
-    libraries = closure((programs / name for name in _PROGRAMS), prefixes)
+    libraries = closure((programs / name for name in _PROGRAMS), prefixes, torch)
+    if torch:
+        write_launcher(tree / "bin/lockstep-worker", _release(torch))
+        copy_benchmark(tree)
     _copy_libraries(libraries, tree / "lib")
     _write_notices(packages_of(libraries.values(), prefixes, _COMPILED_IN), tree / "licenses")
     for name in _COPIED:
@@ -78,15 +108,21 @@ def main() -> int:
     parser.add_argument("variant", choices=["cpu", "cuda"])
     parser.add_argument("programs", type=Path, help="the folder that they are in")
     parser.add_argument("prefixes", type=Path, nargs="+", help="environments, in order of search")
+    parser.add_argument("--torch", type=Path, help="the wheel's folder that they were built with")
     arguments = parser.parse_args()
+    torch = arguments.torch
 
     banner = subprocess.check_output([arguments.programs / "lockstep", "--version"], text=True)
-    name = f"lockstep-{banner.split()[-1]}-{arguments.variant}-linux-x86_64"
-    archive = ROOT / "out" / f"{name}.tar.gz"
+    variant = arguments.variant + (f"-torch{_release(torch)}" if torch else "")
+    name = f"lockstep-{banner.split()[-1]}-{variant}-linux-x86_64"
+    # xz would take too long over libtorch.
+    archive = ROOT / "out" / f"{name}.tar.{'xz' if torch else 'gz'}"
     with tempfile.TemporaryDirectory(prefix="package-", dir=archive.parent) as scratch:
         tree, draft = Path(scratch, name), Path(scratch, archive.name)
-        _assemble(tree, arguments.programs, arguments.prefixes)
-        with tarfile.open(draft, "w:gz", compresslevel=2) as tar:
+        _assemble(tree, arguments.programs, arguments.prefixes, torch)
+        with (
+            tarfile.open(draft, "w:xz") if torch else tarfile.open(draft, "w:gz", compresslevel=2)
+        ) as tar:
             tar.add(tree, name, filter=_without_owner)
         draft.replace(archive)
     print(archive)
