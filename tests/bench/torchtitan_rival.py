@@ -68,7 +68,7 @@ def main() -> None:
     dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
     with tempfile.TemporaryDirectory() as folder:
         trainer = Trainer(_config(w, args.precision, args.compile, folder))
-    batches, numbers = _batches(w), itertools.count(1)
+    batches, numbers = trainer.batch_generator(_batches(w)), itertools.count(1)
 
     def step() -> None:
         trainer.step = next(numbers)
