@@ -95,9 +95,11 @@ double Survive(TrialCluster& cluster, const Fault& fault) {
   cluster.Strike(victim, fault.signal);
   const v1::Job restarted = cluster.Await(
       id, "a restart", [&](const v1::Job& now) { return now.restarts() > before.restarts(); });
-  const v1::Job after = cluster.Await(
-      id, "a checkpoint after the restart",
-      [&](const v1::Job& now) { return now.checkpoints().rbegin()->step() > restarted.step(); });
+  const v1::Job after =
+      cluster.Await(id, "a checkpoint after the restart", [&](const v1::Job& now) {
+        return now.state() == v1::Job::RUNNING && !now.checkpoints().empty() &&
+               now.checkpoints().rbegin()->step() > restarted.step();
+      });
   cluster.Cancel(id);
   for (const v1::JobEvent& event : after.events()) {
     if (event.kind() == v1::JobEvent::KIND_RESTARTED &&
