@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "worker/kernels/verdict.h"
+
 namespace lockstep {
 
 struct LinkFigures {
@@ -26,7 +28,8 @@ struct TrainingFigures {
 struct DoctorReport {
   struct Check {
     std::string name;
-    std::string failure;  // Empty if it passed.
+    std::string failure;  // Empty unless it failed.
+    std::string skipped;  // Why this device cannot take it, if so.
   };
 
   std::string device;
@@ -36,6 +39,7 @@ struct DoctorReport {
   int threads = 0;
   int64_t memory_bytes = 0;
   std::map<std::string, std::string> versions;
+  std::vector<KernelVerdict> kernels;
   // The rest is there if its check has run and passed.
   std::map<std::string, double> matmul_flops;  // By precision.
   std::optional<double> memory_bandwidth;
@@ -43,6 +47,10 @@ struct DoctorReport {
   std::optional<LinkFigures> link;
   std::optional<double> parity_error;
   std::optional<TrainingFigures> training;
+  std::map<std::string, double> precision_error;    // By precision.
+  std::map<std::string, double> parallelism_error;  // By kind.
+  std::map<std::string, double> recovery_seconds;   // By fault.
+  std::vector<TrainingFigures> speed;
   std::vector<Check> checks;
 };
 

@@ -7,13 +7,13 @@
 
 #include <cstdint>
 #include <functional>
-#include <string>
 #include <vector>
 
 #include "ATen/core/LegacyTypeDispatch.h"
 #include "ATen/core/Tensor.h"
 #include "worker/kernels/attention.h"
 #include "worker/kernels/normal.h"
+#include "worker/kernels/verdict.h"
 
 namespace lockstep {
 
@@ -178,15 +178,7 @@ const Kernels& CpuKernels();
 // The table for `x`: its device's, or the reference for fp64 and for an empty tensor.
 const Kernels& KernelsFor(const at::Tensor& x);
 
-// What became of a kernel when it was compared with the reference.
-struct KernelVerdict {
-  std::string name;
-  std::string implementation;  // `cuda`, `cpu` or `reference`.
-  double error = 0;            // The largest, relative to the largest element of its tensor.
-  std::string problem;         // Why the reference took its place; empty if it did not.
-};
-
-// Those of the linked table, if `device` has one, which is checked before its first use.
+// The verdicts on the linked table, if `device` has one, which is checked before its first use.
 const std::vector<KernelVerdict>& KernelVerdicts(c10::Device device);
 
 // A table for a type of device, which a program gets by linking a definition of LinkedKernels.
