@@ -16,6 +16,8 @@ namespace {
 
 constexpr int kCannotExecute = 127;
 constexpr int kSignalBase = 128;
+// A process that is stuck in a driver does not even die.
+constexpr absl::Duration kKillTimeout = absl::Seconds(10);
 
 // The parent has other threads, so only async-signal-safe calls are allowed here.
 [[noreturn]] void BecomeChild(char* const* arguments, char* const* environment, pid_t parent,
@@ -66,12 +68,16 @@ absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(
   const pid_t pid = fork();
   if (pid < 0) return absl::ErrnoToStatus(errno, context);
   if (pid == 0) BecomeChild(arguments.data(), environment.data(), parent, output, errors);
+  return Adopt(pid);
+}
+
+std::unique_ptr<Subprocess> Subprocess::Adopt(pid_t pid) {
   return std::unique_ptr<Subprocess>(new Subprocess(pid));
 }
 
 Subprocess::~Subprocess() {
   Signal(SIGKILL);
-  if (!status_) waitpid(pid_, nullptr, 0);
+  Wait(kKillTimeout);
 }
 
 void Subprocess::Signal(int signal) const {
@@ -80,14 +86,15 @@ void Subprocess::Signal(int signal) const {
 
 std::optional<int> Subprocess::Wait(absl::Duration timeout) {
   const absl::Time deadline = absl::Now() + timeout;
-  while (!status_) {
+  for (absl::Duration pause = absl::Microseconds(200); !status_;
+       pause = std::min(2 * pause, absl::Milliseconds(5))) {
     int status = 0;
     if (waitpid(pid_, &status, WNOHANG) != 0) {
       status_ = WIFSIGNALED(status) ? kSignalBase + WTERMSIG(status) : WEXITSTATUS(status);
     } else if (absl::Now() >= deadline) {
       break;
     } else {
-      absl::SleepFor(absl::Milliseconds(5));
+      absl::SleepFor(pause);
     }
   }
   return status_;

@@ -22,6 +22,8 @@ class Subprocess {
   static absl::StatusOr<std::unique_ptr<Subprocess>> Start(
       const std::vector<std::string>& command, int output = 1, int errors = 2,
       const std::vector<std::string>& settings = {});
+  // Takes charge of a child that was started in another way, and has seen to its own end.
+  static std::unique_ptr<Subprocess> Adopt(pid_t pid);
 
   Subprocess(const Subprocess&) = delete;
   Subprocess& operator=(const Subprocess&) = delete;

@@ -3,6 +3,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <iostream>
 #include <numeric>
 
@@ -48,6 +49,15 @@ void JobDisplay::Show(const v1::Job& job) {
 }
 
 void JobDisplay::ShowNews(const v1::Job& job) {
+  // A warning outlasts its event, which a long job may have dropped before the watch began.
+  for (const std::string& warning : job.warnings()) {
+    const auto tells = [&](const v1::JobEvent& event) {
+      return event.message().ends_with(warning);
+    };
+    if (last_event_ == 0 && std::ranges::none_of(job.events(), tells)) {
+      PrintLine("warning: " + warning, /*trouble=*/true);
+    }
+  }
   for (const v1::JobEvent& event : job.events()) {
     if (event.sequence() <= last_event_) continue;
     last_event_ = event.sequence();

@@ -108,6 +108,7 @@ std::vector<Row> Summary(const v1::Job& job) {
   if (!job.checkpoints().empty())
     rows.push_back({"Checkpoint", job.checkpoints().rbegin()->path()});
   if (!job.warning().empty()) rows.push_back({"Warning", job.warning()});
+  for (const std::string& warning : job.warnings()) rows.push_back({"Warning", warning});
   if (!job.error().empty()) rows.push_back({"Error", job.error()});
   return rows;
 }

@@ -124,16 +124,24 @@ void JobAttempt::Grant(bool hold, int saved_step, absl::Time now) {
 void JobAttempt::NoteFailure(int rank, const v1::Failure& failure, absl::Time now) {
   const bool first = failed_.empty();
   const bool unreachable = failure.reason() == v1::Failure::REASON_UNREACHABLE;
-  // An address that cannot be reached explains more than a broken connection does.
-  if (first || (unreachable && !failure_.unreachable)) {
+  const bool lost = failure.reason() == v1::Failure::REASON_ENGINE_LOST;
+  // Both explain more than a broken connection does.
+  if (first || lost || (unreachable && !failure_.unreachable)) {
     failure_ = {absl::StrCat(NameRank(job_.record().ranks(rank)), ": ", failure.message()),
-                unreachable};
+                unreachable, lost ? std::optional(rank) : std::nullopt};
     failure_time_ = now;
   }
   failed_.insert(rank);
 }
 
 std::optional<JobAttempt::Breakdown> JobAttempt::FindBreakdown(absl::Time now) {
+  if (const std::optional<int> rank = health_.FindFrozen(options_.worker_timeout)) {
+    const std::string where = health_.Whereabouts(*rank);
+    return Breakdown{
+        .cause = absl::StrCat(NameRank(job_.record().ranks(*rank)), ": its engine was frozen for ",
+                              absl::FormatDuration(options_.worker_timeout), " ", where),
+        .lost_rank = rank};
+  }
   if (failure_.unreachable) {
     // If the peer is dead or cut off, that is the cause, and its silence will show it.
     if (health_.OldestReport() <= failure_time_ && !all_failed()) return std::nullopt;
@@ -142,8 +150,8 @@ std::optional<JobAttempt::Breakdown> JobAttempt::FindBreakdown(absl::Time now) {
   if (!failed_.empty()) {
     // With no rank left to name another cause, there is nothing to wait for.
     if (all_failed()) return failure_;
-    if (now - failure_time_ < kFailureGrace) return std::nullopt;
-    // The failure may be the echo of a rank that has not been heard from.
+    if (!failure_.lost_rank && now - failure_time_ < kFailureGrace) return std::nullopt;
+    // The failure, even a crash, may be the echo of a rank that has not been heard from.
     health_.Assess(progress_, /*overdue=*/false, now);
     if (health_.OldestReport() > now - options_.silence()) return failure_;
     return Breakdown{absl::StrCat(health_.summary(), "; ", failure_.cause)};

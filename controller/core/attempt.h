@@ -22,6 +22,8 @@ class JobAttempt {
     std::string cause;
     // A rank could not reach a peer whose worker is alive.
     bool unreachable = false;
+    // The rank whose engine crashed or froze.
+    std::optional<int> lost_rank;
   };
 
   // Of `job.attempt`, with the ranks and from the step of `job.record`. A `restored` attempt was

@@ -50,7 +50,10 @@ Health::Health(RankTable& table, absl::Duration silence, absl::Time now)
 
 void Health::Hear(int rank, const v1::AttemptReport& attempt, bool draining, absl::Time now) {
   Signs& signs = ranks_[rank];
-  signs.heard = now;
+  const double frozen = attempt.activity().frozen_seconds();
+  signs.frozen = absl::Seconds(frozen > 0 ? frozen : 0);
+  signs.heard = now - signs.frozen;
+  signs.driver_blocked = attempt.driver_blocked();
   signs.failed = attempt.has_failure();
   signs.draining = draining;
   if (!attempt.has_activity()) return;
@@ -92,10 +95,18 @@ void Health::FindWhoIsBehind(const Progress& progress, Verdicts& verdicts) const
   for (size_t rank = 0; rank < ranks_.size(); ++rank) {
     const Signs& signs = ranks_[rank];
     if (verdicts[rank] != v1::Rank::SILENT) {
-      const bool works = signs.activity && !signs.activity->waiting() && !signs.failed;
+      const bool works =
+          signs.activity && !signs.activity->waiting() && !signs.failed && !signs.driver_blocked;
       verdicts[rank] = works ? v1::Rank::BEHIND : v1::Rank::WAITING;
     }
     found |= verdicts[rank] != v1::Rank::WAITING;
+  }
+  if (found) return;
+  // A driver also blocks while a kernel waits for a peer, so it counts only without another cause.
+  for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+    if (!ranks_[rank].driver_blocked) continue;
+    verdicts[rank] = v1::Rank::BEHIND;
+    found = true;
   }
   if (found) return;
   // All say that they wait, as when a link is cut or a device hangs. Some may still have done less.
@@ -131,7 +142,8 @@ std::string Health::Summarize(const Verdicts& verdicts) const {
   const auto name = [&](v1::Rank::Health health, std::string_view word, std::string_view lead) {
     const std::vector<int>& found = ranks[health];
     for (const int rank : std::span(found).first(std::min(found.size(), kNamedRanks))) {
-      parts.push_back(absl::StrCat(NameRank(table_[rank]), " is ", word));
+      const bool frozen = health == v1::Rank::SILENT && ranks_[rank].frozen > absl::ZeroDuration();
+      parts.push_back(absl::StrCat(NameRank(table_[rank]), " is ", frozen ? "frozen" : word));
       const std::string where = Whereabouts(rank);
       if (!lead.empty() && !where.empty()) absl::StrAppend(&parts.back(), lead, where);
     }
@@ -161,7 +173,14 @@ std::string Health::Whereabouts(int rank) const {
   if (!activity->operation().empty()) {
     absl::StrAppend(&text, " in ", Printable(activity->operation(), kMaxOperationBytes));
   }
+  if (ranks_[rank].driver_blocked) absl::StrAppend(&text, ", with its device's driver blocked");
   return text;
+}
+
+std::optional<int> Health::FindFrozen(absl::Duration duration) const {
+  const auto longest = std::ranges::max_element(ranks_, {}, &Signs::frozen);
+  if (longest->frozen < duration) return std::nullopt;
+  return static_cast<int>(longest - ranks_.begin());
 }
 
 absl::Time Health::OldestReport() const {

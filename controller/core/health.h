@@ -14,7 +14,8 @@ using RankTable = google::protobuf::RepeatedPtrField<v1::Rank>;
 
 class Health {
  public:
-  // `table` must outlive this. A rank that has not reported for `silence` is silent.
+  // `table` must outlive this. A rank whose worker has not reported for `silence`, or whose engine
+  // has been frozen that long, is silent.
   Health(RankTable& table, absl::Duration silence, absl::Time now);
 
   // `attempt` is empty if the worker does not hold this one yet.
@@ -28,7 +29,9 @@ class Health {
 
   // As in `at step 7 in forward`; empty if the rank has not said.
   std::string Whereabouts(int rank) const;
-  // When the rank that has been silent longest last reported.
+  // The rank whose engine has been frozen longest, if that is at least `duration`.
+  std::optional<int> FindFrozen(absl::Duration duration) const;
+  // When the rank that has been silent longest last showed a sign of life.
   absl::Time OldestReport() const;
   // When the rank that has been at one operation longest began it.
   absl::Time OldestOperation() const;
@@ -38,6 +41,8 @@ class Health {
     absl::Time heard;
     absl::Time operation_began;
     std::optional<v1::Activity> activity;
+    absl::Duration frozen;
+    bool driver_blocked = false;
     bool failed = false;
     bool draining = false;
   };

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "common/base/log.h"
 #include "controller/core/options.h"
 
 namespace lockstep {
@@ -36,6 +37,23 @@ void AddWarnings(v1::Job& job, const std::vector<std::string>& warnings, Turn& t
   for (const std::string& warning : warnings) {
     if (std::ranges::count(job.events(), warning, &v1::JobEvent::message) > 0) continue;
     AddEvent(job, v1::JobEvent::KIND_WARNING, warning, turn);
+  }
+}
+
+void AddRankWarnings(v1::Job& job, int rank, const v1::AttemptReport& report, Turn& turn) {
+  const auto known = [&](const std::string& text) {
+    return std::ranges::find(job.warnings(), text) != job.warnings().end();
+  };
+  for (const std::string& given : report.warnings()) {
+    if (job.warnings_size() >= kMaxWarningsPerJob) return;
+    if (known(given)) continue;  // Every report repeats it, so this spares the copy.
+    const std::string warning = Printable(given, kMaxWarningBytes);
+    if (known(warning)) continue;
+    job.add_warnings(warning);
+    AddEvent(job, v1::JobEvent::KIND_WARNING,
+             absl::StrCat(NameRank(job.ranks(rank)), ": ", warning), turn);
+    turn.effects.changed_jobs.insert(job.id());
+    turn.urgent_jobs.insert(job.id());
   }
 }
 

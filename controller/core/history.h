@@ -15,6 +15,8 @@ void SetTime(absl::Time time, google::protobuf::Timestamp& stamp);
 void AddEvent(v1::Job& job, v1::JobEvent::Kind kind, const std::string& message, Turn& turn);
 // Leaves out those that the job has had already, since each restart finds the same damage.
 void AddWarnings(v1::Job& job, const std::vector<std::string>& warnings, Turn& turn);
+// Keeps what `rank` warns of in `report`, unless some rank has done so before.
+void AddRankWarnings(v1::Job& job, int rank, const v1::AttemptReport& report, Turn& turn);
 void SetCheckpoints(v1::Job& job, const std::vector<v1::Checkpoint>& checkpoints);
 
 // Shows `step` in `job`, and adds it to `metrics` unless a restart has only run it again.

@@ -315,6 +315,7 @@ void Job::OnReport(int rank, const v1::WorkerReport& report, Turn& turn) {
          turn);
     return;
   }
+  if (holds) AddRankWarnings(record_, rank, report.attempt(), turn);
   // The last rank to rejoin may have heard of grants that the first ones have not.
   if (rejoins && attempt_->awaited_ranks().size() == 1) ++assignment_version_;
   const bool was_listening = attempt_->progress().listening();

@@ -60,7 +60,7 @@ class Job {
   int port() const { return state_.attempt().rendezvous_port(); }
   // Ports that were in use since the last rendezvous that worked.
   const std::set<int>& taken_ports() const { return taken_ports_; }
-  // The ids of workers that it has got stuck on.
+  // The ids of workers that it has got stuck on, or lost an engine on.
   const std::set<std::string>& suspects() const { return suspects_; }
 
   bool has_attempt() const { return attempt_.has_value(); }

@@ -22,8 +22,10 @@ constexpr size_t kMaxSuspects = 16;
 void Job::OnFailure(int rank, const v1::Failure& failure, Turn& turn) {
   const std::string cause = absl::StrCat(NameRank(record_.ranks(rank)), ": ", failure.message());
   attempt_->NoteFailure(rank, failure, turn.now);
-  if (failure.reason() == v1::Failure::REASON_COMMUNICATION ||
-      failure.reason() == v1::Failure::REASON_UNREACHABLE || failing() || finishing_) {
+  if (failure.reason() == v1::Failure::REASON_ENGINE_LOST) {
+    OnBreakdown(*attempt_->FindBreakdown(turn.now), turn);
+  } else if (failure.reason() == v1::Failure::REASON_COMMUNICATION ||
+             failure.reason() == v1::Failure::REASON_UNREACHABLE || failing() || finishing_) {
     if (attempt_->all_failed()) OnBreakdown(*attempt_->FindBreakdown(turn.now), turn);
   } else if (failure.reason() == v1::Failure::REASON_ADDRESS_IN_USE) {
     RetryPort(cause, turn);
@@ -116,9 +118,13 @@ void Job::OnBreakdown(const JobAttempt::Breakdown& breakdown, Turn& turn) {
   if (breakdown.unreachable && metrics_.empty() && !failing()) {
     state_.set_fatal_error(breakdown.cause);
   }
+  if (breakdown.lost_rank) record_.mutable_ranks(*breakdown.lost_rank)->set_health(v1::Rank::LOST);
   suspects_.clear();
   for (const v1::Rank& row : record_.ranks()) {
-    if (row.health() == v1::Rank::BEHIND) suspects_.insert(row.worker_id());
+    if (row.health() == v1::Rank::BEHIND || row.health() == v1::Rank::SILENT ||
+        row.health() == v1::Rank::LOST) {
+      suspects_.insert(row.worker_id());
+    }
   }
   if (suspects_.size() > kMaxSuspects) suspects_.clear();
   Restart(breakdown.cause, turn);

@@ -46,6 +46,8 @@ inline constexpr size_t kMaxLiveJobs = 1000;
 inline constexpr size_t kMaxEndedJobs = 1000;
 inline constexpr size_t kMaxEndedJobsWithMetrics = 16;
 inline constexpr size_t kMaxEventsPerJob = 200;
+inline constexpr int kMaxWarningsPerJob = 32;
+inline constexpr size_t kMaxWarningBytes = 500;
 inline constexpr size_t kMaxMetricsPerJob = 20000;
 inline constexpr size_t kMaxListedCheckpoints = 200;
 

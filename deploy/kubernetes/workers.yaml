@@ -1,5 +1,5 @@
 # A pod for each node, with a worker for each of its GPUs, so that they can use NVLink.
-# It has no probe: the controller judges its workers, and a worker that is stuck restarts itself.
+# It has no probe: the controller judges its workers, and a worker replaces a stuck engine.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

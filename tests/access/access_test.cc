@@ -145,9 +145,11 @@ TEST_F(AccessTest, EverythingListensOnLoopbackByDefault) {
 
   const auto loopback = testing::AnyOf("0100007F", "0200007F", "0000000000000000FFFF00000100007F");
   EXPECT_THAT(ListeningHosts(controller_->pid()), AllOf(Not(SizeIs(0)), Each(loopback)));
+  EXPECT_THAT(ListeningHosts(workers_[0].pid()), SizeIs(0));
   // The store, and Gloo in each.
-  EXPECT_THAT(ListeningHosts(workers_[0].pid()) + ListeningHosts(workers_[1].pid()),
-              AllOf(SizeIs(testing::Ge(3)), Each(loopback)));
+  EXPECT_THAT(
+      ListeningHosts(EngineOf(workers_[0].pid())) + ListeningHosts(EngineOf(workers_[1].pid())),
+      AllOf(SizeIs(testing::Ge(3)), Each(loopback)));
 }
 
 TEST_F(AccessTest, AnotherAddressNeedsTlsAndAuthenticationOrInsecure) {

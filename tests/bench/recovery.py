@@ -30,8 +30,14 @@ STEPS_BEFORE_KILL = 25
 GRANT_SECONDS = 5
 
 
-def lockstep_seconds(bench: Bench) -> float:
-    """Two ranks and a spare."""
+def engine_of(daemon: int) -> int:
+    children = Path(f"/proc/{daemon}/task/{daemon}/children").read_text().split()
+    names = {Path(f"/proc/{pid}/comm").read_text().strip(): int(pid) for pid in children}
+    return names["lockstep-engine"]
+
+
+def lockstep_seconds(bench: Bench, engines: tuple[int, ...] = ()) -> float:
+    """Two ranks and a spare. Kills the `engines` of those ranks, or else rank 1's whole worker."""
     with daemons.controller(bench.scratch) as (address, log), contextlib.ExitStack() as stack:
 
         def ask(*words: str | Path) -> list[Json]:
@@ -50,10 +56,15 @@ def lockstep_seconds(bench: Bench) -> float:
         path.write_text(json.dumps(job))
         job_id = ask("submit", path)[0]["id"]
         daemons.await_value(log, lambda: ask("status", job_id)[0]["step"] >= STEPS_BEFORE_KILL)
-        victim = workers[int(ask("status", job_id)[0]["ranks"][1]["worker"])]
+        daemons_by_rank = [
+            workers[int(rank["worker"])].pid for rank in ask("status", job_id)[0]["ranks"]
+        ]
+        victims = [engine_of(daemons_by_rank[rank]) for rank in engines] or [daemons_by_rank[1]]
 
         killed = time.time()
-        victim.kill()
+        for victim in victims:
+            with contextlib.suppress(ProcessLookupError):  # Its daemon may have been faster.
+                os.kill(victim, signal.SIGKILL)
 
         def next_new_step() -> float | None:
             events = ask("status", job_id)[0]["events"]
@@ -107,12 +118,18 @@ def grant_row(bench: Bench, name: str, workload: Workload) -> list[str]:
 
 def run(bench: Bench) -> None:
     results = bench.alternate(
-        {"Lockstep": lambda: lockstep_seconds(bench), "torchrun": lambda: torchrun_seconds(bench)}
+        {
+            "Lockstep": lambda: lockstep_seconds(bench),
+            "Lockstep, only its engine": lambda: lockstep_seconds(bench, engines=(1,)),
+            "Lockstep, every engine": lambda: lockstep_seconds(bench, engines=(0, 1)),
+            "torchrun": lambda: torchrun_seconds(bench),
+        }
     )
     peer = statistics.median(results["torchrun"])
     print_table(
         "Seconds from kill -9 of a rank to the end of a step that had not been finished before; "
-        f"dp=2, one layer, a save every {SAVE_EVERY} steps (goal: at most 0.25 of torchrun's)",
+        f"dp=2, one layer, a save every {SAVE_EVERY} steps "
+        "(goal: at most 0.5, and 0.25 of torchrun's)",
         ["Launcher", "Median", "Range", "Ratio"],
         [
             [

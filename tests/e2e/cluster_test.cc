@@ -1,6 +1,7 @@
 // A controller and worker daemons as real processes, driven with grpcurl and `lockstep`.
 #include "tests/support/cluster.h"
 
+#include <array>
 #include <csignal>
 #include <filesystem>
 
@@ -17,6 +18,7 @@ using ::testing::AllOf;
 using ::testing::Contains;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
+using ::testing::Le;
 using ::testing::Not;
 using ::testing::SizeIs;
 
@@ -72,28 +74,43 @@ TEST(Training, DaemonsRunJobAfterJobWithoutGrowingAndSurviveFailures) {
   Cluster cluster;
   cluster.StartController();
   cluster.AddWorkers(2);
-  const auto round = [&] {
+  const auto succeed = [&] {
     for (const char* layout : {"tp: 2", "dp: 2", "pp: 2"}) {
       const v1::Job job = cluster.AwaitEnd(cluster.Submit(
           {.steps = 3, .parallelism = layout, .checkpoint = "directory: " + NewFolder()}));
       ASSERT_EQ(job.state(), v1::Job::SUCCEEDED) << job.error();
     }
+    cluster.AwaitIdleWorkers(2);
+  };
+  const auto fail = [&] {
     const v1::Job bad =
         cluster.AwaitEnd(cluster.Submit({.parallelism = "pp: 2", .train = "/no/such/file.txt"}));
     EXPECT_THAT(bad.error(), AllOf(HasSubstr("rank "), HasSubstr("/no/such/file.txt")));
     cluster.AwaitIdleWorkers(2);
   };
-  round();
-  round();
-  const pid_t pid = cluster.worker(0).pid();
-  const int64_t memory_kib = ProcessStatus(pid, "RssAnon");
-  const int64_t threads = ProcessStatus(pid, "Threads");
-  const int64_t descriptors = OpenDescriptors(pid);
-  for (int i = 0; i < 5; ++i) round();
-  // Over twenty jobs, a thread or descriptor for each would show. gRPC's pool varies by a few.
-  EXPECT_LE(ProcessStatus(pid, "RssAnon"), memory_kib + 4096);
-  EXPECT_LE(ProcessStatus(pid, "Threads"), threads + 3);
-  EXPECT_LE(OpenDescriptors(pid), descriptors);
+  succeed();
+  fail();
+  // Memory in KiB, threads and descriptors.
+  const auto usage = [](pid_t pid) {
+    return std::array{ProcessStatus(pid, "RssAnon"), ProcessStatus(pid, "Threads"),
+                      OpenDescriptors(pid)};
+  };
+  // Over so many jobs, a thread or descriptor for each would show. gRPC's pool varies by a few.
+  const auto expect_no_growth = [&](pid_t pid, const std::function<void()>& jobs) {
+    const auto [memory, threads, descriptors] = usage(pid);
+    for (int i = 0; i < 5; ++i) jobs();
+    EXPECT_THAT(usage(pid), ElementsAre(Le(memory + 4096), Le(threads + 3), Le(descriptors)));
+  };
+  const pid_t daemon = cluster.worker(0).pid();
+  expect_no_growth(daemon, [&] {
+    succeed();
+    fail();
+  });
+  EXPECT_THAT(ChildrenOf(daemon), SizeIs(2));
+  // One engine runs all the jobs that end cleanly.
+  succeed();
+  succeed();
+  expect_no_growth(EngineOf(daemon), succeed);
 }
 
 TEST(Training, TwoJobsRunAtOnceWhileAThirdWaitsAndSaysWhy) {

@@ -18,7 +18,6 @@ namespace {
 
 using ::testing::AllOf;
 using ::testing::HasSubstr;
-using ::testing::Not;
 
 constexpr const char* kSwitch = "10.77.0.254";
 
@@ -105,12 +104,6 @@ class Partition : public testing::Test {
     return cluster_->AwaitStep(cluster_->Submit(tiny_), 12);
   }
 
-  void ExpectNoWorkerRestarted() {
-    for (int host = 0; host < std::ssize(hosts_); ++host) {
-      EXPECT_THAT(cluster_->worker(host).err(), Not(HasSubstr("re-executing")));
-    }
-  }
-
   TinyJob tiny_ = {.steps = kEndless,
                    .parallelism = "dp: 2",
                    .checkpoint = "every_steps: 10, directory: " + NewFolder(),
@@ -132,7 +125,6 @@ TEST_F(Partition, CutOffWorkerIsReplacedAndLaterReturns) {
   const v1::Job back = cluster_->AwaitRecovery(first.id(), moved.attempt());
   EXPECT_THAT((std::vector{HostOf(back, 0), HostOf(back, 1)}), testing::Contains(HostOf(first, 0)));
   ExpectUndisturbedResult(cluster_->Finish(first.id()), tiny_);
-  ExpectNoWorkerRestarted();
 }
 
 TEST_F(Partition, WorkersThatLoseOnlyEachOtherGoOnOnceTheLinkIsBack) {
@@ -147,7 +139,6 @@ TEST_F(Partition, WorkersThatLoseOnlyEachOtherGoOnOnceTheLinkIsBack) {
   Isolate(false);
   cluster_->AwaitRecovery(first.id(), first.attempt());
   ExpectUndisturbedResult(cluster_->Finish(first.id()), tiny_);
-  ExpectNoWorkerRestarted();
 }
 
 TEST_F(Partition, AddressThatPeersCannotReachFailsTheJobWithTheAddressAndTheFlag) {

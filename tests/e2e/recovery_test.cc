@@ -63,9 +63,9 @@ class Recovery : public testing::Test {
   std::string id_;
 };
 
-TEST_F(Recovery, StuckThreadIsNamedAndThenItsWorkerReExecutesItself) {
+TEST_F(Recovery, StuckThreadIsNamedAndItsStackIsLogged) {
   tiny_.recovery = "step_timeout_seconds: 10";
-  const v1::Job first = Start(2, {}, {"--teardown-timeout", "3s"});
+  const v1::Job first = Start(2);
   Process& stuck = WorkerOf(first, 1);
   Order(stuck, "hang");
 
@@ -81,8 +81,8 @@ TEST_F(Recovery, StuckThreadIsNamedAndThenItsWorkerReExecutesItself) {
   const v1::Job recovered = cluster_.AwaitRecovery(id_, first.attempt());
   EXPECT_THAT(EventsOf(recovered, v1::JobEvent::KIND_RESTARTED), ElementsAre(HasSubstr("rank 1")));
   EXPECT_THAT(stuck.err(),
-              ContainsRegex("rank 1, " + step + ": .*--teardown-timeout.*re-executing"));
-  EXPECT_THAT(WorkerOf(first, 0).err(), Not(HasSubstr("re-executing")));
+              ContainsRegex("rank 1, " + step + ": killing its engine.*in forward.*Misbehave"));
+  EXPECT_THAT(WorkerOf(first, 0).err(), Not(HasSubstr("its stack")));
   EXPECT_THAT(cluster_.Cli({"status", id_}).out,
               AllOf(ContainsRegex("Restarts +1"), HasSubstr("Time lost")));
   ExpectUndisturbedResult(cluster_.Finish(id_), tiny_);
@@ -108,7 +108,6 @@ TEST_F(Recovery, FrozenWorkerIsNamedAndReplacedAndHarmsNothingWhenItWakes) {
   const v1::Job ended = cluster_.Finish(id_);
   EXPECT_EQ(ended.restarts(), 1);
   cluster_.AwaitIdleWorkers(3);
-  for (int i = 0; i < 3; ++i) EXPECT_THAT(cluster_.worker(i).err(), Not(HasSubstr("re-executing")));
   ExpectUndisturbedResult(ended, tiny_);
 }
 
@@ -155,7 +154,6 @@ TEST_F(Recovery, KilledWorkerAndThenKilledControllerChangeNothing) {
   const Outcome watched = submit.Finish();
   EXPECT_THAT(watched.err, HasSubstr(absl::StrCat("CANCELLED at step ", ended.step())));
   EXPECT_THAT(watched.out, HasSubstr("1 restart"));
-  EXPECT_THAT(cluster_.worker(0).err(), Not(HasSubstr("re-executing")));
   ExpectUndisturbedResult(ended, tiny_);
 }
 

@@ -78,30 +78,11 @@ void FlipAByte(const std::string& path) {
   WriteText(path, bytes);
 }
 
-std::vector<pid_t> ChildrenOf(pid_t parent) {
-  std::vector<pid_t> children;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
-    if (ReadText(entry.path() / "status").find(absl::StrCat("\nPPid:\t", parent, "\n")) !=
-        std::string::npos) {
-      children.push_back(std::stoi(entry.path().filename()));
-    }
-  }
-  return children;
-}
-
 void KillWorker(const Process& run, std::string_view name) {
   for (const pid_t child : ChildrenOf(run.pid())) {
     if (ReadText(absl::StrCat("/proc/", child, "/cmdline")).find(name) != std::string::npos) {
       kill(child, SIGKILL);
     }
-  }
-}
-
-void AwaitGone(const std::vector<pid_t>& pids) {
-  for (const pid_t pid : pids) {
-    // A zombie has no command line.
-    const std::string path = absl::StrCat("/proc/", pid, "/cmdline");
-    Await([&] { return ReadText(path).empty(); }, [&] { return ReadText(path) + " still runs"; });
   }
 }
 
@@ -365,10 +346,14 @@ TEST(Run, KilledRunLeavesNoProcess) {
   const std::string metrics = NewFolder() + "/steps.jsonl";
   Process run(RunCommand({.steps = kEndless, .parallelism = "dp: 2"}, metrics, kFakeWorkerProgram));
   AwaitSteps(metrics, 1);
-  const std::vector<pid_t> children = ChildrenOf(run.pid());
-  EXPECT_THAT(children, SizeIs(3));
+  std::vector<pid_t> processes = ChildrenOf(run.pid());
+  for (size_t i = 0; i < processes.size(); ++i) {
+    for (const pid_t child : ChildrenOf(processes[i])) processes.push_back(child);
+  }
+  // The controller, and two workers with an engine and a standby each.
+  EXPECT_THAT(processes, SizeIs(7));
   run.Signal(SIGKILL);
-  AwaitGone(children);
+  AwaitGone(processes);
 }
 
 TEST(Run, SecondInterruptEndsAStuckJob) {

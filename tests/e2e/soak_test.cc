@@ -21,8 +21,9 @@ namespace {
 constexpr int kRanks = 4;
 constexpr int kSpares = 1;
 
-enum Fault { kKill, kFreeze, kTerminate, kKillController };
-constexpr std::array kFaultNames = {"kill", "freeze", "SIGTERM", "controller kill"};
+enum Fault { kKill, kFreeze, kTerminate, kKillController, kKillEngine, kFreezeEngine };
+constexpr std::array kFaultNames = {"kill",        "freeze",       "SIGTERM", "controller kill",
+                                    "engine kill", "engine freeze"};
 
 int Setting(const char* variable, int fallback) {
   const char* text = std::getenv(variable);
@@ -39,8 +40,7 @@ class Soak : public testing::Test {
   void AddWorker() {
     // Workers with one address share memory, and the others use Gloo.
     cluster_.AddWorkers(1, kWorkerProgram,
-                        {"--advertise-address", absl::StrCat("127.0.0.", 1 + Below(2)),
-                         "--teardown-timeout", "5s"});
+                        {"--advertise-address", absl::StrCat("127.0.0.", 1 + Below(2))});
   }
 
   // A connected worker that has not been doomed, and if possible one that holds a rank.
@@ -86,6 +86,10 @@ class Soak : public testing::Test {
       Freeze(victim);
       return;
     }
+    if (fault == kKillEngine || fault == kFreezeEngine) {
+      kill(EngineOf(victim.pid()), fault == kKillEngine ? SIGKILL : SIGSTOP);
+      return;
+    }
     const int signal = fault == kKill ? SIGKILL : SIGTERM;
     cluster_.worker(victim.name()).Signal(signal);
     doomed_[victim.name()] = signal;
@@ -105,7 +109,7 @@ class Soak : public testing::Test {
 };
 
 TEST_F(Soak, RandomFaultsLeaveTheWeightsOfAnUndisturbedRun) {
-  const int count = Setting("SOAK_FAULTS", 8);
+  const int count = Setting("SOAK_FAULTS", 12);
   std::vector<Fault> faults;
   for (int i = 0; i < count; ++i) faults.push_back(static_cast<Fault>(i % kFaultNames.size()));
   std::ranges::shuffle(faults, random_);
@@ -138,12 +142,8 @@ TEST_F(Soak, RandomFaultsLeaveTheWeightsOfAnUndisturbedRun) {
   EXPECT_EQ(ended.error(), "");
   EXPECT_GT(ended.restarts(), 0);
   cluster_.AwaitIdleWorkers(kRanks + kSpares);
-  int reexecutions = 0;
-  for (int i = 0; i < kRanks + kSpares + std::ssize(doomed_); ++i) {
-    reexecutions += cluster_.worker(i).err().find("re-executing") != std::string::npos ? 1 : 0;
-  }
   std::cout << ended.step() << " steps in " << ended.attempt() << " attempts, " << ended.restarts()
-            << " restarts; " << reexecutions << " workers re-executed themselves\n";
+            << " restarts\n";
   ExpectUndisturbedResult(ended, tiny);
 }
 

@@ -75,6 +75,13 @@ class BrowserTest(ClusterTest):
         page.value("location.hash = 'job-0'")
         page.await_text("#nothing", "There is no job job-0")
 
+    def test_warnings_are_shown(self):
+        self.serve()
+        self.work(1)
+        self.cli("watch", self.submit(3, name="warn"))
+        self.page.call("Page.navigate", url=self.url)
+        self.page.await_text("#notices", "a kernel was replaced")
+
     def test_many_ranks_become_squares(self):
         self.serve("--worker-timeout=60s")
         self.work(36)

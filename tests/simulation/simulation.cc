@@ -186,7 +186,7 @@ class Simulation {
     }
     if (alive.empty()) return;
     Worker& victim = *alive[time_.Pick(alive.size())];
-    const int dice = time_.Pick(10);
+    const int dice = time_.Pick(12);
     if (dice < 3) {
       Note("worker kill", victim.name());
       victim.Kill();
@@ -199,6 +199,12 @@ class Simulation {
     } else if (dice < 9) {
       Note("broken stream", victim.name());
       victim.LoseStream();
+    } else if (dice < 10) {
+      Note("engine crash", victim.name());
+      victim.CrashEngine();
+    } else if (dice < 11) {
+      Note("engine freeze", victim.name());
+      victim.FreezeEngine();
     } else {
       Note("stuck thread", victim.name());
       victim.Stick();
@@ -236,6 +242,8 @@ class Simulation {
     for (const v1::JobEvent& event : record.events()) {
       ++world_.result.counts[std::string(v1::JobEvent::Kind_Name(event.kind()))];
       if (absl::StrContains(event.message(), "was stuck")) world_.Count("stuck step found");
+      if (absl::StrContains(event.message(), "engine died")) world_.Count("engine crash found");
+      if (absl::StrContains(event.message(), "was frozen")) world_.Count("frozen engine found");
       if (absl::StrContains(event.message(), "grows")) world_.Count("growth");
     }
     ++world_.result.counts[std::string(v1::Job::State_Name(record.state()))];

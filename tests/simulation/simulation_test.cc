@@ -51,6 +51,8 @@ TEST(Simulation, EveryCheckHoldsThroughEveryKindOfFault) {
                            "failed state write",
                            "damaged checkpoint",
                            "stuck step found",
+                           "engine crash found",
+                           "frozen engine found",
                            "growth",
                            "KIND_RESTARTED",
                            "KIND_DRAINED",

@@ -54,6 +54,21 @@ void Worker::Stick() {
   if (run_) run_->stuck = true;
 }
 
+void Worker::CrashEngine() {
+  After(0, [this] {
+    if (!run_ || run_->phase == Phase::kFailed || run_->phase == Phase::kStopping) return;
+    ++runs_;
+    run_->frozen_since.reset();
+    Fail(v1::Failure::REASON_ENGINE_LOST, "its engine died");
+  });
+}
+
+void Worker::FreezeEngine() {
+  if (!run_ || run_->phase == Phase::kFailed || run_->frozen_since) return;
+  run_->frozen_since = world_.time.now();
+  Stick();
+}
+
 void Worker::Terminate() {
   After(0, [this] {
     report_.set_draining(true);
@@ -107,6 +122,7 @@ void Worker::Report() {
     activity.set_waiting(!run_->stuck && run_->phase != Phase::kBusy);
     // A thread that hangs is at one operation for ever.
     activity.set_seconds(run_->stuck ? world_.time.now() : 0);
+    activity.set_frozen_seconds(world_.time.now() - run_->frozen_since.value_or(world_.time.now()));
   }
   network_.SendReport(stream_, report_);
 }
@@ -277,12 +293,10 @@ void Worker::Stop(bool cleanly) {
   }
   ++runs_;
   run.phase = Phase::kStopping;
-  if (run.stuck) {
-    After(kTeardownSeconds, [this] { Kill(); });
-    return;
-  }
   LeaveMeeting();
-  After(world_.time.Between(0.001, world_.time.Chance(0.2) ? 1.5 : 0.1), [this] {
+  const double seconds = world_.time.Between(0.001, world_.time.Chance(0.2) ? 1.5 : 0.1);
+  // An abort kills the engine at once, and a clean end when that has not got there in time.
+  After(seconds + (cleanly && run.stuck ? kTeardownSeconds : 0), [this] {
     run_.reset();
     report_.clear_attempt();
     Report();

@@ -58,6 +58,9 @@ class Worker {
   void Freeze(double seconds);
   // Its training thread hangs, if it has an attempt, while it goes on reporting.
   void Stick();
+  // If it has an attempt, its engine dies, or stands still until it is killed.
+  void CrashEngine();
+  void FreezeEngine();
   void Terminate();
   void LoseStream();
 
@@ -72,6 +75,7 @@ class Worker {
     Weights weights;
     double last_save_ends = 0;
     bool stuck = false;
+    std::optional<double> frozen_since;
   };
 
   // Later, if the process is alive then, and once it is not frozen.

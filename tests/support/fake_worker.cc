@@ -1,15 +1,21 @@
 // A real daemon around an engine that only pretends to train, for faults that a real trainer cannot
 // be made to show on demand. The job's name says what happens at step 3:
 //
-//   stuck   No rank gets through it until it is aborted.
+//   stuck   No rank gets through it.
 //   echo    Rank 0 loses its peer at once; the peer names the real cause only later.
 //   nan     The loss is NaN and the gradient norm infinite.
 //   crash   The process dies.
+//   driver  In the first attempt, rank 1 blocks in its driver, and so does asking what it is doing.
+//   warn    Each rank warns of one thing twice, and then of a hundred long ones.
+//
+// While the file that FAKE_DEVICE_FAULT names exists, the device cannot be opened.
+#include <atomic>
 #include <cmath>
 #include <cstdlib>
+#include <filesystem>
 #include <limits>
+#include <memory>
 
-#include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "worker/daemon/worker_main.h"
 
@@ -28,7 +34,7 @@ v1::Failure MakeFailure(v1::Failure::Reason reason, const std::string& message) 
 class FakeAttempt final : public Attempt {
  public:
   explicit FakeAttempt(const v1::AttemptSpec& spec)
-      : name_(spec.job().name()), rank_(spec.rank()) {}
+      : name_(spec.job().name()), rank_(spec.rank()), attempt_(spec.attempt()) {}
 
   std::optional<v1::Failure> Run(AttemptLink& link) override {
     if (rank_ == 0) link.ReportListening();
@@ -38,7 +44,7 @@ class FakeAttempt final : public Attempt {
       metrics.set_step(step);
       metrics.set_loss(1.0 / (step + 2));
       if (step == kFaultyStep) {
-        if (auto failure = Misbehave(metrics)) return failure;
+        if (auto failure = Misbehave(metrics, link)) return failure;
       }
       absl::SleepFor(absl::Milliseconds(1));
       metrics.set_time(absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch()));
@@ -47,20 +53,27 @@ class FakeAttempt final : public Attempt {
     return std::nullopt;
   }
 
-  void Abort() override {
-    const absl::MutexLock lock(mutex_);
-    aborted_ = true;
+  void Abort() override { std::abort(); }  // A daemon has no use for it.
+
+  std::optional<v1::Activity> CurrentActivity() override {
+    if (blocked_) absl::SleepFor(absl::InfiniteDuration());
+    v1::Activity activity;
+    activity.set_waiting(true);
+    return activity;
   }
 
  private:
-  std::optional<v1::Failure> Misbehave(v1::StepMetrics& metrics) {
+  std::optional<v1::Failure> Misbehave(v1::StepMetrics& metrics, AttemptLink& link) {
     if (name_ == "crash") std::_Exit(3);
     if (name_ == "nan") {
       metrics.set_loss(std::nan(""));
       metrics.set_grad_norm(std::numeric_limits<double>::infinity());
-    } else if (name_ == "stuck") {
-      const absl::MutexLock lock(mutex_, absl::Condition(&aborted_));
-      return MakeFailure(v1::Failure::REASON_COMMUNICATION, "aborted");
+    } else if (name_ == "stuck" || (name_ == "driver" && attempt_ == 1)) {
+      blocked_ = name_ == "driver" && rank_ == 1;
+      absl::SleepFor(absl::InfiniteDuration());
+    } else if (name_ == "warn") {
+      for (int i = 0; i < 2; ++i) link.ReportWarning("a kernel was replaced \xff");
+      for (int i = 0; i < 100; ++i) link.ReportWarning(std::to_string(i) + std::string(9999, 'x'));
     } else if (name_ == "echo") {
       if (rank_ == 0) return MakeFailure(v1::Failure::REASON_COMMUNICATION, "connection reset");
       absl::SleepFor(absl::Milliseconds(100));
@@ -71,8 +84,8 @@ class FakeAttempt final : public Attempt {
 
   const std::string name_;
   const int rank_;
-  absl::Mutex mutex_;
-  bool aborted_ = false;
+  const int attempt_;
+  std::atomic<bool> blocked_ = false;
 };
 
 class FakeEngine final : public Engine {
@@ -84,11 +97,15 @@ class FakeEngine final : public Engine {
   }
 };
 
+absl::StatusOr<std::unique_ptr<Engine>> OpenFake(const EngineOptions& /*options*/) {
+  const char* fault = std::getenv("FAKE_DEVICE_FAULT");
+  if (fault != nullptr && std::filesystem::exists(fault)) {
+    return absl::UnavailableError("the device has fallen off the bus");
+  }
+  return std::make_unique<FakeEngine>();
+}
+
 }  // namespace
 }  // namespace lockstep
 
-int main(int argc, char** argv) {
-  return lockstep::WorkerMain(argc, argv, [](const lockstep::EngineOptions&) {
-    return std::unique_ptr<lockstep::Engine>(std::make_unique<lockstep::FakeEngine>());
-  });
-}
+int main(int argc, char** argv) { return lockstep::WorkerMain(argc, argv, lockstep::OpenFake); }

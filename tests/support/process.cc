@@ -3,10 +3,12 @@
 #include <fcntl.h>
 
 #include <cstdlib>
+#include <filesystem>
 #include <fstream>
 #include <sstream>
 #include <stdexcept>
 
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/checkpoint/file_system.h"
 #include "gtest/gtest.h"
@@ -37,6 +39,39 @@ void Await(const std::function<bool()>& condition, const std::function<std::stri
   for (const absl::Time deadline = absl::Now() + kPatience; !condition();) {
     if (absl::Now() > deadline) throw std::runtime_error("waited in vain: " + describe());
     absl::SleepFor(absl::Milliseconds(10));
+  }
+}
+
+std::vector<pid_t> ChildrenOf(pid_t parent) {
+  std::vector<pid_t> children;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
+    if (ReadText(entry.path() / "status").find(absl::StrCat("\nPPid:\t", parent, "\n")) !=
+        std::string::npos) {
+      children.push_back(std::stoi(entry.path().filename()));
+    }
+  }
+  return children;
+}
+
+pid_t EngineOf(pid_t daemon) {
+  pid_t engine = 0;
+  Await(
+      [&] {
+        for (const pid_t child : ChildrenOf(daemon)) {
+          if (ReadText(absl::StrCat("/proc/", child, "/comm")) == "lockstep-engine\n")
+            engine = child;
+        }
+        return engine != 0;
+      },
+      [&] { return absl::StrCat("an engine of process ", daemon); });
+  return engine;
+}
+
+void AwaitGone(const std::vector<pid_t>& pids) {
+  for (const pid_t pid : pids) {
+    // A zombie has no command line.
+    const std::string path = absl::StrCat("/proc/", pid, "/cmdline");
+    Await([&] { return ReadText(path).empty(); }, [&] { return ReadText(path) + " still runs"; });
   }
 }
 

@@ -29,6 +29,11 @@ std::string WriteText(const std::string& path, const std::string& text);
 // `describe()` if it does not come.
 void Await(const std::function<bool()>& condition, const std::function<std::string()>& describe);
 
+std::vector<pid_t> ChildrenOf(pid_t parent);
+// The process that trains for a worker's `daemon`, once there is one.
+pid_t EngineOf(pid_t daemon);
+void AwaitGone(const std::vector<pid_t>& pids);
+
 struct Outcome {
   int status = 0;
   std::string out;

@@ -1,15 +1,20 @@
 // The real worker with one more kind of block, `trouble`, which changes nothing but misbehaves on
-// demand. In every forward pass it reads the file that is named after its pid in option `folder`:
+// demand. In every forward pass it reads the file that is named after its daemon's pid in option
+// `folder`:
 //
 //   hang    The training thread never comes back. The file is removed, so it happens once.
+//   crash   It writes to an address that is not there, likewise once.
 //   slow    The pass takes 50 ms longer.
 //   hog     It asks for more memory than any machine has.
 //
 // If the folder has a file `pace`, every pass takes 5 ms longer, so that waiting tests cost little.
+// If it has a file `teardown`, destroying the block does what that says, `hang` or `crash`.
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <filesystem>
 #include <fstream>
+#include <memory>
 
 #include "absl/time/clock.h"
 #include "worker/daemon/worker_main.h"
@@ -18,11 +23,19 @@
 namespace lockstep {
 namespace {
 
-void Misbehave(const std::filesystem::path& folder, const at::Tensor& x) {
-  const std::filesystem::path file = folder / std::to_string(getpid());
+// Gives any other order.
+std::string HangOrCrash(const std::filesystem::path& file) {
   std::string order;
   std::ifstream(file) >> order;
   if (order == "hang" && std::filesystem::remove(file)) absl::SleepFor(absl::InfiniteDuration());
+  if (order == "crash" && std::filesystem::remove(file)) {
+    *static_cast<volatile char*>(MAP_FAILED) = 0;
+  }
+  return order;
+}
+
+void Misbehave(const std::filesystem::path& folder, const at::Tensor& x) {
+  const std::string order = HangOrCrash(folder / std::to_string(getppid()));
   if (order == "slow") absl::SleepFor(absl::Milliseconds(50));
   if (order == "hog") x.new_empty({int64_t{1} << 50});
   if (std::filesystem::exists(folder / "pace")) absl::SleepFor(absl::Milliseconds(5));
@@ -33,7 +46,9 @@ BlockDefinition Trouble(BlockOptions& options) {
   const TensorType type =
       TensorType::Activations(options.settings().dtype, options.Size("hidden_size"));
   const auto build = [folder](const BuildContext& /*context*/) -> Block {
-    return [folder](Context& /*context*/, const Tensors& inputs) {
+    const std::shared_ptr<void> teardown(
+        nullptr, [folder](void* /*nothing*/) { HangOrCrash(folder / "teardown"); });
+    return [folder, teardown](Context& /*context*/, const Tensors& inputs) {
       Misbehave(folder, inputs[0]);
       return Tensors{inputs[0].clone()};
     };

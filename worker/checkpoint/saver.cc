@@ -70,6 +70,8 @@ void CheckpointSaver::Save(int step, int64_t samples, std::span<const StateEntry
       });
 }
 
+void CheckpointSaver::OrderAfterSnapshot() const { snapshot_->BlockStreams(); }
+
 void CheckpointSaver::Wait() {
   if (writer_.joinable()) writer_.join();
 }

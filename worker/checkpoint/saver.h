@@ -32,12 +32,16 @@ class CheckpointSaver {
   // Waits for the save in progress.
   ~CheckpointSaver();
 
-  // Waits for the previous save, takes a snapshot and returns. The tensors may then be changed or
-  // freed; on a device, by work on the stream that is current now.
+  // Waits for the previous save, takes a snapshot and returns. Tensors on the host may then be
+  // changed or freed. Those on a device may only be read, until OrderAfterSnapshot or Wait.
   //
   // `done` is called exactly once, from another thread, when the file is durable or with the
   // error. Across the ranks, each element of each name must be given exactly once.
   void Save(int step, int64_t samples, std::span<const StateEntry> entries, Callback done);
+
+  // Work that is queued on the current stream from here on runs after the last snapshot has been
+  // copied. The host does not wait.
+  void OrderAfterSnapshot() const;
 
   // Returns once the last save's callback has.
   void Wait();

@@ -70,11 +70,16 @@ void Snapshot::Take(std::span<const StateEntry> entries, const ShardPlan& plan) 
     updated.block(side);
     const c10::StreamGuard guard(side);
     copy_from(device);
-    c10::Event& copied = copied_.emplace_back(device.type());
-    copied.record(side);
-    copied.block(training);
+    copied_.emplace_back(device.type()).record(side);
   }
   copy_from(at::kCPU);
+}
+
+void Snapshot::BlockStreams() const {
+  for (const c10::Event& copied : copied_) {
+    const at::Device device(copied.device_type(), copied.device_index());
+    copied.block(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+  }
 }
 
 std::vector<std::string_view> Snapshot::Await() {

@@ -16,8 +16,10 @@ namespace lockstep {
 // Reuses its memory from one snapshot to the next. Its calls throw what torch throws.
 class Snapshot {
  public:
-  // Copies from a device are only started, on a side stream, for which the current stream waits.
+  // Copies from a device are only started, on a side stream.
   void Take(std::span<const StateEntry> entries, const ShardPlan& plan);
+  // Makes each device's current stream wait for those copies, and not the host.
+  void BlockStreams() const;
 
   // Waits for those copies, and gives the data in segments as WriteShard takes them.
   std::vector<std::string_view> Await();

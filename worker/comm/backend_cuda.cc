@@ -3,6 +3,9 @@
 #include <thread>
 
 #include "ATen/Context.h"
+#include "ATen/core/CachingHostAllocator.h"
+#include "ATen/ops/ones.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
@@ -29,15 +32,41 @@ void ConfigureNccl(const std::string& address) {
   setenv("TORCH_NCCL_ENABLE_MONITORING", "0", /*overwrite=*/1);
   setenv("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0", /*overwrite=*/1);
   setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "100", /*overwrite=*/0);
-  // Polling a non-blocking communicator holds a lock that aborting needs.
-  setenv("TORCH_NCCL_NONBLOCKING_TIMEOUT", "300", /*overwrite=*/0);
+  // For this, libtorch's monitor keeps asking the store, which goes away with rank 0.
+  setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", /*overwrite=*/0);
+  // A group takes its buffers when it connects, before libtorch's cache has filled the GPU.
+  setenv("NCCL_RUNTIME_CONNECT", "0", /*overwrite=*/0);
+  // NCCL's diagnostics would listen on localhost:28028, for every user of the machine.
+  setenv("NCCL_RAS_ENABLE", "0", /*overwrite=*/0);
   // The groups share one GPU, so their kernels must start in the order in which they were issued.
   setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*overwrite=*/0);
 }
 
+// libtorch warns that a send outside a batch gets a communicator for its pair of ranks. That is
+// wanted here: a transfer then does not queue behind those with other peers.
+class UnbatchedTransfer final : public c10::WarningHandler {
+ public:
+  void process(const c10::Warning& warning) override {
+    if (!absl::StrContains(warning.msg(), "unbatched P2P")) next_->process(warning);
+  }
+
+ private:
+  c10::WarningHandler* next_ = c10::WarningUtils::get_warning_handler();
+  c10::WarningUtils::WarningHandlerGuard installed_{this};
+};
+
 class NcclCommunicator final : public ProcessGroupCommunicator {
  public:
   using ProcessGroupCommunicator::ProcessGroupCommunicator;
+
+  Pending Send(const at::Tensor& tensor, int peer) override {
+    UnbatchedTransfer quiet;
+    return ProcessGroupCommunicator::Send(tensor, peer);
+  }
+  Pending Recv(const at::Tensor& tensor, int peer) override {
+    UnbatchedTransfer quiet;
+    return ProcessGroupCommunicator::Recv(tensor, peer);
+  }
 
   bool HasFailed() { return group().getError() != c10d::ErrorType::SUCCESS; }
 };
@@ -49,6 +78,9 @@ class CudaBackend final : public Backend {
     at::globalContext().lazyInitDevice(c10::kCUDA);
     c10::cuda::set_device(index_);
     name_ = Describe().name;
+    // A thread gets the device's context with its first kernel, and cuBLAS warns if it comes first.
+    // This runs one here, and one on autograd's thread.
+    at::ones({1}, device()).requires_grad_().exp().backward();
   }
 
   c10::Device device() const override { return {c10::kCUDA, index_}; }
@@ -57,18 +89,21 @@ class CudaBackend final : public Backend {
     cudaDeviceProp properties = {};
     int driver = 0;
     int runtime = 0;
+    int nccl = 0;
+    ncclGetVersion(&nccl);
     C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, index_));
     C10_CUDA_CHECK(cudaDriverGetVersion(&driver));
     C10_CUDA_CHECK(cudaRuntimeGetVersion(&runtime));
     const auto dotted = [](int code) { return absl::StrCat(code / 1000, ".", code % 1000 / 10); };
-    return {.name = properties.name,
-            .count = c10::cuda::device_count(),
-            .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem),
-            .transport = "nccl",
-            .versions = {{"libtorch", TORCH_VERSION},
-                         {"cuda", dotted(runtime)},
-                         {"cuda_driver", dotted(driver)},
-                         {"nccl", absl::StrCat(NCCL_MAJOR, ".", NCCL_MINOR, ".", NCCL_PATCH)}}};
+    return {
+        .name = properties.name,
+        .count = c10::cuda::device_count(),
+        .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem),
+        .transport = "nccl",
+        .versions = {{"libtorch", TORCH_VERSION},
+                     {"cuda", dotted(runtime)},
+                     {"cuda_driver", dotted(driver)},
+                     {"nccl", absl::StrCat(nccl / 10000, ".", nccl / 100 % 100, ".", nccl % 100)}}};
   }
 
   double PeakFlops(at::ScalarType dtype) const override { return GpuPeakFlops(name_, dtype); }
@@ -77,7 +112,9 @@ class CudaBackend final : public Backend {
                                         int size) override {
     auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
     options->timeout = kCommunicationTimeout;
-    options->config.blocking = 0;  // Only such a communicator can be aborted safely.
+    // A non-blocking communicator starts a thread for each operation, and its "in progress" can
+    // hide a later error from libtorch's watchdog. It is safer to abort, but the daemon kills.
+    options->config.blocking = 1;
     return std::make_unique<NcclCommunicator>(
         c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options));
   }
@@ -116,6 +153,7 @@ class CudaBackend final : public Backend {
   void ReleaseMemory() override {
     c10::cuda::device_synchronize();
     c10::cuda::CUDACachingAllocator::emptyCache();
+    at::getHostAllocator(at::kCUDA)->empty_cache();  // A snapshot's pinned memory.
     c10::cuda::CUDACachingAllocator::resetPeakStats(index_);
   }
 

@@ -49,9 +49,7 @@ Fabric::Fabric(Backend& backend, const Mesh& mesh, int rank, std::string key, Fa
       options_(std::move(options)) {}
 
 // A process group's destructor would wait for operations that a failure has left in flight.
-Fabric::~Fabric() {
-  if (!aborted_.exchange(true)) AbortGroups();
-}
+Fabric::~Fabric() { Abort(); }
 
 int Fabric::Listen(const std::string& host, int port) {
   // TCPStore would listen on every interface, and report a taken port only in prose.
@@ -63,10 +61,6 @@ int Fabric::Listen(const std::string& host, int port) {
 
 void Fabric::Join(const std::string& host, int port) {
   const Address address = {host, port};
-  {
-    const std::scoped_lock lock(mutex_);
-    store_address_ = address;
-  }
   Rendezvousing([&] {
     if (!rendezvous_) {
       Reach(0, address);
@@ -184,15 +178,6 @@ bool Fabric::Healthy() {
 
 void Fabric::Abort() {
   if (aborted_.exchange(true)) return;
-  {
-    // A call to the store has no other way out if rank 0, or the peer that it waits for, is frozen.
-    const std::scoped_lock lock(mutex_);
-    if (store_address_) CutConnectionsTo(*store_address_);
-  }
-  AbortGroups();
-}
-
-void Fabric::AbortGroups() {
   const std::scoped_lock lock(mutex_);
   std::vector<Communicator*> groups;
   groups.reserve(groups_.size());

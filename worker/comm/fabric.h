@@ -56,7 +56,9 @@ class Fabric {
   // Names what the rank does from here on, for the job's status.
   void Begin(const char* operation) const;
 
-  // Makes every present and future wait throw CommunicationError. Safe from any thread.
+  // Makes every present and future wait throw CommunicationError, but for one in the midst of
+  // connecting to a frozen peer, which only the end of the process cuts short. Safe from any
+  // thread.
   void Abort();
   // On a GPU, an operation that fails or is aborted just ends, and leaves garbage. Results count
   // only if this still holds once the device has produced them. Safe from any thread.
@@ -79,7 +81,6 @@ class Fabric {
   void Meet(const std::string& name, int count);
   void Reach(int peer, const Address& address) const;
   void CheckAddresses();
-  void AbortGroups();
 
   Backend& backend_;
   Mesh mesh_;
@@ -89,7 +90,6 @@ class Fabric {
   std::unique_ptr<Rendezvous> rendezvous_;
   std::atomic<bool> aborted_ = false;
   std::mutex mutex_;  // Guards changes to the rest against other threads.
-  std::optional<Address> store_address_;
   std::map<std::vector<int>, Connected> groups_;
 };
 

@@ -1,6 +1,5 @@
 #include "worker/comm/sockets.h"
 
-#include <fcntl.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <poll.h>
@@ -8,12 +7,9 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstring>
-#include <filesystem>
 #include <memory>
 #include <system_error>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "common/checkpoint/file_system.h"
 
@@ -36,29 +32,6 @@ int PortOf(int fd) {
   socklen_t size = sizeof address;
   getsockname(fd, reinterpret_cast<sockaddr*>(&address), &size);
   return ntohs(address.sin6_port);
-}
-
-// An IPv4 address in IPv6's form for it, since c10d connects with either kind of socket.
-sockaddr_in6 AsIpv6(const sockaddr* address) {
-  sockaddr_in6 wide = {};
-  if (address->sa_family == AF_INET6) std::memcpy(&wide, address, sizeof wide);
-  if (address->sa_family == AF_INET) {
-    sockaddr_in narrow = {};
-    std::memcpy(&narrow, address, sizeof narrow);
-    wide.sin6_port = narrow.sin_port;
-    wide.sin6_addr.s6_addr32[2] = htonl(0xffff);
-    wide.sin6_addr.s6_addr32[3] = narrow.sin_addr.s_addr;
-  }
-  return wide;
-}
-
-bool IsConnectedTo(int fd, const sockaddr_in6& wanted) {
-  sockaddr_storage storage = {};
-  socklen_t size = sizeof storage;
-  if (getpeername(fd, reinterpret_cast<sockaddr*>(&storage), &size) != 0) return false;
-  const sockaddr_in6 peer = AsIpv6(reinterpret_cast<sockaddr*>(&storage));
-  return peer.sin6_port == wanted.sin6_port &&
-         IN6_ARE_ADDR_EQUAL(&peer.sin6_addr, &wanted.sin6_addr);
 }
 
 }  // namespace
@@ -99,22 +72,6 @@ std::string Knock(const Address& address, std::chrono::milliseconds timeout) {
     }
   }
   return error == 0 ? "" : std::generic_category().message(error);
-}
-
-void CutConnectionsTo(const Address& address) {
-  const Resolved resolved = Resolve(address);
-  if (!resolved) return;
-  const sockaddr_in6 wanted = AsIpv6(resolved->ai_addr);
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end;
-       !error && entry != end; entry.increment(error)) {
-    int fd = -1;
-    if (!absl::SimpleAtoi(entry->path().filename().string(), &fd)) continue;
-    if (!IsConnectedTo(fd, wanted)) continue;
-    // Its owner may close the number at any time, and another socket take it. A copy stays put.
-    const Descriptor copy(fcntl(fd, F_DUPFD_CLOEXEC, 0));
-    if (IsConnectedTo(copy.get(), wanted)) shutdown(copy.get(), SHUT_RDWR);
-  }
 }
 
 }  // namespace lockstep

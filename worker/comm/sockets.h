@@ -21,7 +21,4 @@ int ListenOn(Address& address);
 // Connects and hangs up. Gives why that failed, or nothing.
 std::string Knock(const Address& address, std::chrono::milliseconds timeout);
 
-// Shuts down this process's connections to `address`, which fails the calls that wait on them.
-void CutConnectionsTo(const Address& address);
-
 }  // namespace lockstep

@@ -12,6 +12,8 @@ namespace lockstep {
 namespace {
 
 constexpr size_t kMaxErrorBytes = 4000;
+constexpr int kMaxWarnings = 16;  // Each report repeats them.
+constexpr std::chrono::seconds kRenewalInterval{1};
 constexpr int kFirstHeartbeatMs = 1000;
 // Enough for a controller to restart. Without one, nothing can be saved.
 constexpr std::chrono::seconds kAnswerTimeout{5};
@@ -32,18 +34,11 @@ v1::Failure FailureOf(v1::Failure::Reason reason, std::string_view message) {
 
 }  // namespace
 
-Agent::Agent(Engine& engine, v1::Worker self, const AgentOptions& options)
-    : engine_(engine), options_(options) {
+Agent::Agent(Supervisor& supervisor, v1::Worker self, const AgentOptions& options)
+    : supervisor_(supervisor), options_(options) {
   assignment_.set_heartbeat_ms(kFirstHeartbeatMs);
   report_.set_protocol(v1::PROTOCOL_V1);
   *report_.mutable_worker() = std::move(self);
-}
-
-template <typename Change>
-void Agent::UpdateReport(Change change) {
-  const std::scoped_lock lock(mutex_);
-  change(*report_.mutable_attempt());
-  Announce();
 }
 
 void Agent::Announce(Clock::duration delay) {
@@ -51,31 +46,34 @@ void Agent::Announce(Clock::duration delay) {
   news_.notify_all();
 }
 
-absl::Status Agent::Run() {
+void Agent::Run() {
   std::unique_lock lock(mutex_);
   for (std::pair<std::string, int> previous;;) {
-    orders_.wait(lock, [this] { return stopping_ || assignment_.has_spec(); });
-    if (stopping_) return absl::OkStatus();
+    while (!orders_.wait_for(lock, kRenewalInterval,
+                             [this] { return stopping_ || assignment_.has_spec(); })) {
+      RenewEngine(lock);
+    }
+    if (stopping_) return;
     const v1::AttemptSpec spec = assignment_.spec();
     report_.mutable_attempt()->set_job_id(spec.job_id());
     report_.mutable_attempt()->set_attempt(spec.attempt());
     const v1::ParallelismSpec& layout = spec.job().parallelism();
     ranks_ = std::max(1, layout.tp() * layout.dp() * layout.pp());
     rank_ = spec.rank();
-    step_ = 0;
+    reported_step_ = 0;
     wanted_ = true;
-    // Its peers are further on, and its files have been named, so no attempt is run twice.
-    const std::pair current(spec.job_id(), spec.attempt());
-    if (std::exchange(previous, current) != current) attempt_ = engine_.NewAttempt(spec);
-    Attempt* const attempt = attempt_.get();
+    supervisor_.Begin();
     Acknowledge();
     UpdateDraining();
     Announce();
     lock.unlock();
-    if (absl::Status status = RunAttempt(attempt, spec.job()); !status.ok()) return status;
+    const std::pair current(spec.job_id(), spec.attempt());
+    RunAttempt(spec, /*again=*/std::exchange(previous, current) == current);
+    supervisor_.Retire();
     lock.lock();
-    attempt_.reset();
-    teardown_deadline_ = kNever;
+    // While the attempt stays in the report, the controller gives the worker no other.
+    const auto leaving = [this] { return stopping_ || report_.draining(); };
+    while (!leaving() && !RenewEngine(lock)) orders_.wait_for(lock, kRenewalInterval, leaving);
     // A failure stays in the report until the controller has acted on it.
     orders_.wait(lock, [this] { return !wanted_; });
     report_.clear_attempt();
@@ -84,39 +82,52 @@ absl::Status Agent::Run() {
   }
 }
 
-absl::Status Agent::RunAttempt(Attempt* attempt, const v1::JobSpec& job) {
-  Say("starting");
-  std::optional<v1::Failure> result;
-  if (attempt == nullptr) {
-    result = FailureOf(v1::Failure::REASON_COMMUNICATION, "the worker had left this attempt");
-  } else if (const absl::Status allowed = CheckJobPaths(job, options_.paths); !allowed.ok()) {
-    result = FailureOf(v1::Failure::REASON_FATAL, allowed.message());
+void Agent::RunAttempt(const v1::AttemptSpec& spec, bool again) {
+  Say("starting", /*is_error=*/false);
+  std::optional<v1::Failure> failure;
+  if (again) {
+    // Its peers are further on, and its files have been named, so no attempt is run twice.
+    failure = FailureOf(v1::Failure::REASON_COMMUNICATION, "the worker had left this attempt");
+  } else if (const absl::Status allowed = CheckJobPaths(spec.job(), options_.paths);
+             !allowed.ok()) {
+    failure = FailureOf(v1::Failure::REASON_FATAL, allowed.message());
   } else {
-    result = attempt->Run(*this);
+    failure = supervisor_.Run(spec, *this);
   }
-  // Whatever a broken device made of the attempt is no fault of the job, and is not reported.
-  if (absl::Status status = engine_.Reset(); !status.ok()) return status;
   // An attempt that was aborted fails too, with an error that says nothing of the cause.
-  std::string outcome = result ? "stopped" : "done";
-  UpdateReport([&](v1::AttemptReport& report) {
-    if (!wanted_) return;
-    *report.mutable_failure() =
-        result ? FailureOf(result->reason(), result->message())
-               : FailureOf(v1::Failure::REASON_FATAL, "the trainer stopped before the job's end");
-    outcome = report.failure().message();
-  });
-  Say(outcome);
-  return absl::OkStatus();
+  std::string outcome = failure ? "stopped" : "done";
+  std::unique_lock lock(mutex_);
+  if (wanted_) {
+    v1::Failure& reported = *report_.mutable_attempt()->mutable_failure() = failure.value_or(
+        FailureOf(v1::Failure::REASON_FATAL, "the trainer stopped before the job's end"));
+    // The supervisor has said more about a lost engine.
+    if (reported.reason() != v1::Failure::REASON_ENGINE_LOST) outcome = reported.message();
+    Announce();
+  }
+  lock.unlock();
+  Say(outcome, /*is_error=*/false);
+}
+
+bool Agent::RenewEngine(std::unique_lock<std::mutex>& lock) {
+  lock.unlock();
+  const absl::Status status = supervisor_.Renew(*this);
+  if (std::exchange(engine_trouble_, status.message()) != status.message() && !status.ok()) {
+    Say(absl::StrCat("cannot start an engine, and will keep trying: ", status.message()),
+        /*is_error=*/true);
+  }
+  lock.lock();
+  return status.ok();
 }
 
 void Agent::Stop() {
-  std::unique_lock lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   stopping_ = true;
-  EndAttempt(lock, /*abort=*/wanted_);
+  if (wanted_) EndAttempt(/*cleanly=*/false);
+  orders_.notify_all();
 }
 
 void Agent::Drain() {
-  Say("draining");
+  Say("draining", /*is_error=*/false);
   const std::scoped_lock lock(mutex_);
   if (report_.draining()) return;
   report_.set_draining(true);
@@ -139,22 +150,11 @@ void Agent::UpdateDraining() {
   deadlines_.notify_all();
 }
 
-bool Agent::leaving() {
-  const std::scoped_lock lock(mutex_);
-  return stopping_ || report_.draining();
-}
-
 std::optional<std::string> Agent::AwaitOverdue(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  const auto earliest = [this] {
-    return std::min({teardown_deadline_, grace_deadline_, answer_deadline_});
-  };
+  const auto earliest = [this] { return std::min(grace_deadline_, answer_deadline_); };
   while (!stop.stop_requested()) {
     const Clock::time_point now = Clock::now();
-    if (now >= teardown_deadline_) {
-      return absl::StrCat("the attempt has not stopped within --teardown-timeout, ",
-                          absl::FormatDuration(options_.teardown_timeout));
-    }
     if (now >= grace_deadline_) {
       return absl::StrCat("the job has not moved on within --grace-period, ",
                           absl::FormatDuration(options_.grace_period));
@@ -167,7 +167,7 @@ std::optional<std::string> Agent::AwaitOverdue(const std::stop_token& stop) {
 }
 
 void Agent::OnAssignment(v1::Assignment assignment) {
-  std::unique_lock lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (assignment.heartbeat_ms() != assignment_.heartbeat_ms()) Announce();
   assignment_ = std::move(assignment);
   connected_ = true;
@@ -178,7 +178,7 @@ void Agent::OnAssignment(v1::Assignment assignment) {
       assignment_.spec().attempt() == report_.attempt().attempt()) {
     Acknowledge();
   } else {
-    EndAttempt(lock, /*abort=*/!assignment_.ended_cleanly());
+    EndAttempt(assignment_.ended_cleanly());
   }
 }
 
@@ -197,31 +197,20 @@ void Agent::Acknowledge() {
   *heard.mutable_save_steps() = assignment_.save_steps();
   heard.set_acknowledged_step(assignment_.acknowledged_step());
   heard.set_acknowledged_save(assignment_.acknowledged_save());
+  supervisor_.Grant(assignment_);
 }
 
-void Agent::EndAttempt(std::unique_lock<std::mutex>& lock, bool abort) {
+void Agent::EndAttempt(bool cleanly) {
   wanted_ = false;
   orders_.notify_all();
-  const std::shared_ptr<Attempt> attempt = attempt_;
-  if (attempt != nullptr) {
-    teardown_deadline_ = std::min(
-        teardown_deadline_, Clock::now() + absl::ToChronoMilliseconds(options_.teardown_timeout));
-    deadlines_.notify_all();
-  }
-  lock.unlock();
-  if (abort && attempt != nullptr) attempt->Abort();
+  supervisor_.End(cleanly);
 }
 
 v1::WorkerReport Agent::Report() {
-  std::unique_lock lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   news_due_ = kNever;
   v1::WorkerReport report = report_;
-  const std::shared_ptr<Attempt> attempt = attempt_;
-  lock.unlock();
-  if (attempt == nullptr) return report;
-  if (std::optional<v1::Activity> activity = attempt->CurrentActivity()) {
-    *report.mutable_attempt()->mutable_activity() = *std::move(activity);
-  }
+  if (report.has_attempt()) supervisor_.Observe(*report.mutable_attempt());
   return report;
 }
 
@@ -237,52 +226,43 @@ bool Agent::AwaitNews(const std::stop_token& stop) {
 void Agent::Say(std::string_view message, bool is_error) {
   if (options_.quiet && !is_error) return;
   std::unique_lock lock(mutex_);
+  const int step = std::min(reported_step_ > 0 ? reported_step_ + 1 : 0,
+                            report_.attempt().heard().granted_step());
   const std::string where =
       report_.has_attempt()
           ? absl::StrCat("job ", report_.attempt().job_id(), ", attempt ",
-                         report_.attempt().attempt(), ", rank ", rank_, ", step ", step_, ": ")
+                         report_.attempt().attempt(), ", rank ", rank_, ", step ", step, ": ")
           : "";
   lock.unlock();
   Log(absl::StrCat(where, message));
 }
 
-void Agent::ReportListening() {
-  UpdateReport([](v1::AttemptReport& report) { report.set_listening(true); });
-}
-
-void Agent::ReportReady() {
-  UpdateReport([](v1::AttemptReport& report) { report.set_ready(true); });
-}
-
-void Agent::ReportStep(const v1::StepMetrics& metrics) {
-  const std::scoped_lock lock(mutex_);
-  *report_.mutable_attempt()->add_steps() = metrics;
-  Announce(ReportDelay(rank_, ranks_, Clock::now() - step_start_));
-}
-
-void Agent::ReportSave(const v1::SaveResult& result) {
-  UpdateReport([&](v1::AttemptReport& report) {
-    v1::SaveResult& save = *report.add_saves() = result;
-    if (result.has_error()) save.set_error(Printable(result.error(), kMaxErrorBytes));
-  });
-  if (result.has_error()) {
-    Say(absl::StrCat("the save of step ", result.step(), " failed: ", result.error()));
-  }
-}
-
-bool Agent::IsGranted(int step) {
-  const std::scoped_lock lock(mutex_);
-  return wanted_ && step <= assignment_.granted_step();
-}
-
-std::optional<StepOrder> Agent::AwaitGrant(int step) {
+void Agent::OnProgress(const v1::AttemptReport& news) {
   std::unique_lock lock(mutex_);
-  orders_.wait(lock, [&] { return !wanted_ || step <= assignment_.granted_step(); });
-  if (!wanted_) return std::nullopt;
-  step_ = step;
-  step_start_ = Clock::now();
-  return StepOrder{.evaluate = absl::c_linear_search(assignment_.evaluate_steps(), step),
-                   .save = absl::c_linear_search(assignment_.save_steps(), step)};
+  v1::AttemptReport& report = *report_.mutable_attempt();
+  for (const std::string& warning : news.warnings()) {
+    if (report.warnings_size() >= kMaxWarnings ||
+        absl::c_linear_search(report.warnings(), warning)) {
+      return;
+    }
+  }
+  report.MergeFrom(news);
+  if (news.steps().empty()) {
+    Announce();
+  } else {
+    reported_step_ = news.steps().rbegin()->step();
+    Announce(ReportDelay(rank_, ranks_, Clock::now() - step_start_));
+  }
+  if (news.ready() || !news.steps().empty()) step_start_ = Clock::now();
+  lock.unlock();
+  for (const std::string& warning : news.warnings()) {
+    Say("warning: " + warning, /*is_error=*/false);
+  }
+  for (const v1::SaveResult& save : news.saves()) {
+    if (!save.has_error()) continue;
+    Say(absl::StrCat("the save of step ", save.step(), " failed: ", save.error()),
+        /*is_error=*/false);
+  }
 }
 
 }  // namespace lockstep

@@ -39,7 +39,7 @@ absl::Status Join(v1::WorkerService::Stub& stub, Agent& agent, const std::stop_t
 absl::Status StayConnected(const Address& controller, const ClientCredentials& credentials,
                            Agent& agent, const std::stop_token& stop) {
   const auto say = [&](std::string_view what) {
-    agent.Say(absl::StrCat(what, " the controller at ", controller.ToString()));
+    agent.Say(absl::StrCat(what, " the controller at ", controller.ToString()), /*is_error=*/false);
   };
   v1::WorkerService::Stub stub(NewChannel(controller, credentials));
   say("waiting for");

@@ -14,7 +14,6 @@
 #include "absl/time/clock.h"
 #include "common/access/flags.h"
 #include "common/base/command_line.h"
-#include "common/base/file_limit.h"
 #include "common/base/log.h"
 #include "common/base/signals.h"
 #include "common/base/status_macros.h"
@@ -26,7 +25,8 @@
 #include "worker/daemon/host.h"
 #include "worker/daemon/launcher.h"
 #include "worker/daemon/node.h"
-#include "worker/daemon/reexecution.h"
+#include "worker/daemon/standby.h"
+#include "worker/daemon/supervisor.h"
 
 namespace lockstep {
 namespace {
@@ -44,7 +44,7 @@ struct Flags {
   std::string name;
   std::string advertise_address;
   std::string grace_period = absl::FormatDuration(AgentOptions().grace_period);
-  std::string teardown_timeout = absl::FormatDuration(AgentOptions().teardown_timeout);
+  std::string teardown_timeout = "15s";
   ClientFlags access;
   PathFlags paths;
   bool quiet = false;
@@ -63,8 +63,6 @@ absl::Status CheckFlags(const Flags& flags) {
 absl::StatusOr<AgentOptions> AgentOptionsOf(const Flags& flags) {
   AgentOptions options{.quiet = flags.quiet};
   ASSIGN_OR_RETURN(options.grace_period, ParseTimeout("--grace-period", flags.grace_period));
-  ASSIGN_OR_RETURN(options.teardown_timeout,
-                   ParseTimeout("--teardown-timeout", flags.teardown_timeout));
   ASSIGN_OR_RETURN(options.paths,
                    flags.paths.Load({flags.access.token.file, flags.access.tls_key}));
   return options;
@@ -95,45 +93,31 @@ absl::StatusOr<std::string> AdvertisedAddress(const Flags& flags, const Address&
   }
 }
 
-v1::Worker DescribeSelf(const Flags& flags, const std::string& address, const Engine& engine) {
+// `self` has what the engine knows.
+v1::Worker DescribeSelf(const Flags& flags, const std::string& address, v1::Worker self) {
   std::random_device random;
   const std::vector<int> cores = AllowedCores();
   const int core_count = static_cast<int>(cores.size());
-  v1::Worker self;
   self.set_id(absl::StrFormat("%08x%08x", random(), random()));
   self.set_host(Printable(HostName()));
   self.set_pid(getpid());
   self.set_name(flags.name.empty() ? absl::StrCat(self.host(), "-", self.pid()) : flags.name);
   self.set_address(address);
-  self.set_device(engine.device());
   self.set_cores(std::min(core_count, CoreQuota().value_or(core_count)));
   self.set_core_set(FormatCoreSet(cores));
   self.set_threads(flags.threads);
-  for (const std::string& kind : engine.block_kinds()) self.add_block_kinds(kind);
   self.set_version(kVersion);
-  engine.Describe(self);
   return self;
 }
 
-// For a stuck thread or a broken device, which no destructor would get past.
-[[noreturn]] void Abandon(Agent& agent, std::string_view why, const Reexecution& reexecution) {
-  const bool leaving = agent.leaving();
-  agent.Say(absl::StrCat(why, leaving ? "; exiting" : "; re-executing"), /*is_error=*/true);
-  if (leaving) std::_Exit(0);
-  reexecution.Run();
-}
-
-absl::StatusOr<std::unique_ptr<Engine>> OpenEngine(const EngineFactory& make_engine,
-                                                   const EngineOptions& options,
-                                                   const LauncherHints& hints) {
-  if (options.device != "auto" || hints.Device() == "auto") return make_engine(options);
-  EngineOptions hinted = options;
-  hinted.device = hints.Device();
-  absl::StatusOr<std::unique_ptr<Engine>> engine = make_engine(hinted);
-  if (engine.ok()) return engine;
+absl::StatusOr<v1::Worker> OpenDevice(Supervisor& supervisor, const std::string& device,
+                                      const LauncherHints& hints) {
+  if (device != "auto" || hints.Device() == "auto") return supervisor.Open(device);
+  absl::StatusOr<v1::Worker> hinted = supervisor.Open(hints.Device());
+  if (hinted.ok()) return hinted;
   // Where `auto` means the CPU, the hints say nothing. Another GPU would be some other worker's.
-  ASSIGN_OR_RETURN(std::unique_ptr<Engine> plain, make_engine(options));
-  if (plain->device() != "cpu") return engine;
+  ASSIGN_OR_RETURN(v1::Worker plain, supervisor.Open(device));
+  if (plain.device() != "cpu") return hinted;
   return plain;
 }
 
@@ -157,23 +141,28 @@ absl::StatusOr<int> NodeWorkers(const Flags& flags, int gpus) {
   return workers;
 }
 
-absl::Status Work(const Flags& flags, const LauncherHints& hints, const EngineFactory& make_engine,
-                  const Reexecution& reexecution) {
+absl::Status Work(const Flags& flags, const LauncherHints& hints,
+                  const EngineFactory& make_engine) {
+  // Before any thread is started, and any secret is read.
+  Standby standby(make_engine);
+  RETURN_IF_ERROR(standby.Ensure());
   ASSIGN_OR_RETURN(const AgentOptions options, AgentOptionsOf(flags));
+  ASSIGN_OR_RETURN(const absl::Duration teardown_timeout,
+                   ParseTimeout("--teardown-timeout", flags.teardown_timeout));
   ASSIGN_OR_RETURN(const Address controller, ParseAddress("--controller", flags.controller));
   ASSIGN_OR_RETURN(const ClientCredentials credentials, flags.access.Load(controller));
   BlockStopSignals();
   IgnoreWriteSignals();
-  RaiseFileLimit();  // Each Megatron pair holds two files.
   ASSIGN_OR_RETURN(const std::string address, AdvertisedAddress(flags, controller));
-  ASSIGN_OR_RETURN(
-      const std::unique_ptr<Engine> engine,
-      OpenEngine(make_engine, {flags.device, address, ReadHubSettings(), ReadTokenCacheSettings()},
-                 hints));
-  Agent agent(*engine, DescribeSelf(flags, address, *engine), options);
+  Supervisor supervisor(standby, address, teardown_timeout);
+  ASSIGN_OR_RETURN(v1::Worker device, OpenDevice(supervisor, flags.device, hints));
+  Agent agent(supervisor, DescribeSelf(flags, address, std::move(device)), options);
 
   const std::jthread watchdog([&](const std::stop_token& stop) {
-    if (const auto why = agent.AwaitOverdue(stop)) Abandon(agent, *why, reexecution);
+    const std::optional<std::string> why = agent.AwaitOverdue(stop);
+    if (!why) return;
+    agent.Say(*why + "; exiting", /*is_error=*/true);
+    std::_Exit(0);
   });
   // A second signal does not hurry it: schedulers signal a process, and then its whole group.
   const StopSignalWatcher watcher([&] { agent.Drain(); });
@@ -182,19 +171,19 @@ absl::Status Work(const Flags& flags, const LauncherHints& hints, const EngineFa
     status = StayConnected(controller, credentials, agent, stop);
     agent.Stop();
   });
-  if (const absl::Status ran = agent.Run(); !ran.ok()) Abandon(agent, ran.message(), reexecution);
+  agent.Run();
   network.request_stop();
   network.join();
   return status;
 }
 
 absl::Status Start(Flags flags, std::vector<std::string> arguments,
-                   const EngineFactory& make_engine, const Reexecution& reexecution) {
+                   const EngineFactory& make_engine) {
   RETURN_IF_ERROR(CheckFlags(flags));
   ASSIGN_OR_RETURN(LauncherHints hints, LauncherHints::Read(std::getenv));
   if (flags.local_rank >= 0) hints.local_rank = flags.local_rank;
   if (flags.controller.empty()) flags.controller = hints.controller;
-  if (flags.workers.empty()) return Work(flags, hints, make_engine, reexecution);
+  if (flags.workers.empty()) return Work(flags, hints, make_engine);
   ASSIGN_OR_RETURN(const int workers, NodeWorkers(flags, hints.gpus));
   return RunNode({.arguments = std::move(arguments),
                   .workers = workers,
@@ -204,7 +193,7 @@ absl::Status Start(Flags flags, std::vector<std::string> arguments,
 }  // namespace
 
 int WorkerMain(int argc, char** argv, const EngineFactory& make_engine) {
-  const Reexecution reexecution(argc, argv);
+  Standby::ServeIfAsked(make_engine);
   Flags flags;
   CommandLine line("lockstep-worker", "Lends one device to a controller, for job after job.",
                    R"(Examples:
@@ -228,9 +217,9 @@ int WorkerMain(int argc, char** argv, const EngineFactory& make_engine) {
       .Option("--grace-period", flags.grace_period, "TIME",
               "After SIGTERM, how long the job has to save before the worker exits")
       .Option("--teardown-timeout", flags.teardown_timeout, "TIME",
-              "The worker re-executes itself if an attempt takes longer to stop")
+              "The engine is killed if it takes longer to leave an attempt that has ended")
       .Flag("--quiet", flags.quiet, "Log only errors")
-      .Action([&] { return Start(flags, {argv + 1, argv + argc}, make_engine, reexecution); });
+      .Action([&] { return Start(flags, {argv + 1, argv + argc}, make_engine); });
   flags.access.AddTo(line.root());
   flags.paths.AddTo(line.root());
   if (make_engine.add_commands) make_engine.add_commands(line);

@@ -5,8 +5,8 @@
 
 namespace lockstep {
 
-// Call it from `main`, before any thread is started. Attempts run on the calling thread, so that
-// allocator arenas and thread pools are reused from job to job. Gives the exit status.
+// Call it from `main`, before any thread is started. `make_engine` is called in child processes,
+// which may have run `main` again up to this call. Gives the exit status.
 int WorkerMain(int argc, char** argv, const EngineFactory& make_engine);
 
 }  // namespace lockstep

@@ -1,5 +1,5 @@
 // The seam between the daemon, which speaks gRPC, and the trainer, which uses libtorch. Neither
-// library's headers cross it.
+// library's headers cross it. An Engine lives in a child process of the daemon.
 #pragma once
 
 #include <functional>
@@ -52,10 +52,11 @@ class Attempt {
  public:
   virtual ~Attempt() = default;
 
-  // Trains until the link ends the attempt or something fails, and frees what it used. Never
-  // throws.
+  // Trains until the link ends the attempt or something fails. Never throws. A failure is best
+  // given before anything is taken down: the daemon then kills the process.
   virtual std::optional<v1::Failure> Run(AttemptLink& link) = 0;
-  // Makes a Run that waits for its peers return soon. Safe from any thread, at any time.
+  // Makes a Run that waits for its peers return soon, for programs with several ranks in one
+  // process. Safe from any thread, at any time. The daemon kills the process instead.
   virtual void Abort() = 0;
   // What Run is doing. Safe from any thread, and does not wait for the device.
   virtual std::optional<v1::Activity> CurrentActivity() { return std::nullopt; }
@@ -74,7 +75,7 @@ class Engine {
   virtual void Describe(v1::Worker& /*self*/) const {}
   // Cheap: the work starts in Run.
   virtual std::unique_ptr<Attempt> NewAttempt(const v1::AttemptSpec& spec) = 0;
-  // After each attempt, gives back what is cached. After an error only a new process can train.
+  // After an attempt that ended cleanly, gives back what is cached. An error ends the process.
   virtual absl::Status Reset() { return absl::OkStatus(); }
 };
 

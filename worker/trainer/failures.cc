@@ -1,5 +1,7 @@
 #include "worker/trainer/failures.h"
 
+#include <algorithm>
+#include <array>
 #include <string>
 #include <string_view>
 
@@ -11,8 +13,10 @@
 namespace lockstep {
 namespace {
 
-// libtorch's CPU allocator has no exception of its own, and says only this.
-constexpr std::string_view kHostMemoryIsOut = "can't allocate memory";
+// libtorch's CPU allocator and NCCL have no exception for it, and say only this.
+constexpr auto kMemoryIsOut = std::to_array<std::string_view>(
+    {"can't allocate memory", "Cuda failure 2 'out of memory'", "Cuda failure 'out of memory'",
+     "Failed to CUDA calloc", "Failed to CUDA malloc", "Failed to CUDA host alloc"});
 
 v1::Failure FailureOf(v1::Failure::Reason reason, std::string_view message) {
   v1::Failure failure;
@@ -30,8 +34,9 @@ v1::Failure OutOfMemory(std::string_view details) {
 
 // Memory also runs out inside a collective, and would do so again.
 v1::Failure UnlessOutOfMemory(v1::Failure::Reason reason, std::string_view message) {
-  return absl::StrContains(message, kHostMemoryIsOut) ? OutOfMemory(message)
-                                                      : FailureOf(reason, message);
+  const auto says = [&](std::string_view words) { return absl::StrContains(message, words); };
+  return std::ranges::any_of(kMemoryIsOut, says) ? OutOfMemory(message)
+                                                 : FailureOf(reason, message);
 }
 
 }  // namespace
@@ -51,7 +56,7 @@ std::optional<v1::Failure> Caught(const std::function<void()>& function) {
   } catch (const c10::OutOfMemoryError& error) {
     return OutOfMemory(error.what_without_backtrace());
   } catch (const c10::DistError& error) {
-    return FailureOf(v1::Failure::REASON_COMMUNICATION, error.what_without_backtrace());
+    return UnlessOutOfMemory(v1::Failure::REASON_COMMUNICATION, error.what_without_backtrace());
   } catch (const c10::Error& error) {
     return UnlessOutOfMemory(v1::Failure::REASON_FATAL, error.what_without_backtrace());
   } catch (const std::bad_alloc& error) {

@@ -1,12 +1,12 @@
 #include "worker/trainer/torch_engine.h"
 
 #include <chrono>
-#include <mutex>
+#include <optional>
 #include <ranges>
 #include <utility>
+#include <vector>
 
 #include "ATen/Parallel.h"
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
@@ -14,6 +14,7 @@
 #include "common/job/job.h"
 #include "common/pretrained/source.h"
 #include "worker/checkpoint/saver.h"
+#include "worker/comm/eager_connection.h"
 #include "worker/comm/timeline.h"
 #include "worker/commands.h"
 #include "worker/trainer/errors.h"
@@ -30,6 +31,18 @@ using Seconds = std::chrono::duration<double>;
 constexpr std::chrono::seconds kPause{1};
 
 constexpr const char* kBrokenStep = "communication failed or was aborted during the step";
+constexpr const char* kBrokenDevice = "the device is unusable: ";
+
+// How far apart the pipeline ranks are that send to one another.
+std::vector<int> PipelineDistances(const v1::JobSpec& job) {
+  const int ranks = job.parallelism().pp();
+  std::vector<int> distances;
+  for (int distance = 1; distance < ranks; ++distance) {
+    const bool wraps = distance == ranks - 1 && job.parallelism().schedule() == "interleaved";
+    if (distance == 1 || wraps || job.model().has_graph()) distances.push_back(distance);
+  }
+  return distances;
+}
 
 class TorchAttempt final : public Attempt {
  public:
@@ -39,32 +52,40 @@ class TorchAttempt final : public Attempt {
         backend_(backend),
         registry_(registry),
         options_(options),
-        timeline_(backend.device()) {}
+        timeline_(backend.device()),
+        fabric_(backend, JobMesh(spec_.job()), spec_.rank(),
+                absl::StrCat(spec_.job_id(), "/", spec_.attempt()), {options.address, &timeline_}) {
+  }
 
   std::optional<v1::Failure> Run(AttemptLink& link) override {
-    return Caught([&] {
+    std::optional<v1::Failure> failure = Caught([&] {
       timeline_.BeginStep(0, "loading");
       at::set_num_threads(std::max(1, spec_.threads()));
-      Fabric fabric(backend_, JobMesh(spec_.job()), spec_.rank(),
-                    absl::StrCat(spec_.job_id(), "/", spec_.attempt()),
-                    {options_.address, &timeline_});
-      Expose(&fabric);
-      const absl::Cleanup hide = [&] { Expose(nullptr); };
       if (spec_.rank() == 0) {
-        fabric.Listen(spec_.rendezvous_host(), spec_.rendezvous_port());
+        fabric_.Listen(spec_.rendezvous_host(), spec_.rendezvous_port());
         link.ReportListening();
       }
-      fabric.Join(spec_.rendezvous_host(), spec_.rendezvous_port());
+      fabric_.Join(spec_.rendezvous_host(), spec_.rendezvous_port());
       try {
-        Train(fabric, link);
+        ConnectEagerly(fabric_, PipelineDistances(spec_.job()));
+        Train(link);
       } catch (const CommunicationError&) {
         throw;
       } catch (const std::exception& error) {
         // A failed NCCL operation leaves garbage, over which anything after it may trip.
-        if (fabric.Healthy()) throw;
+        if (fabric_.Healthy()) throw;
         throw CommunicationError(absl::StrCat(kBrokenStep, ", and then: ", error.what()));
       }
     });
+    if (saver_) saver_->Wait();
+    // After a fault of the device every call fails. Whatever that made of the attempt is no fault
+    // of the job.
+    if (failure && failure->reason() == v1::Failure::REASON_FATAL &&
+        Caught([&] { Marker(backend_.device()).reached(); })) {
+      failure->set_reason(v1::Failure::REASON_ENGINE_LOST);
+      failure->set_message(kBrokenDevice + failure->message());
+    }
+    return failure;
   }
 
   std::optional<v1::Activity> CurrentActivity() override {
@@ -79,20 +100,10 @@ class TorchAttempt final : public Attempt {
     return activity;
   }
 
-  void Abort() override {
-    const std::scoped_lock lock(mutex_);
-    aborted_ = true;
-    if (fabric_ != nullptr) fabric_->Abort();
-  }
+  void Abort() override { fabric_.Abort(); }
 
  private:
-  void Expose(Fabric* fabric) {
-    const std::scoped_lock lock(mutex_);
-    fabric_ = fabric;
-    if (aborted_ && fabric != nullptr) fabric->Abort();
-  }
-
-  void Train(Fabric& fabric, AttemptLink& link) {
+  void Train(AttemptLink& link) {
     const std::string& directory = spec_.job().checkpoint().directory();
     if (!directory.empty()) {
       OrThrow(CheckSharedDirectory(directory, spec_.directory_token(), spec_.rank()));
@@ -100,13 +111,16 @@ class TorchAttempt final : public Attempt {
     const PretrainedFiles files = {.hub = options_.hub,
                                    .config = true,
                                    .weights = spec_.checkpoint().empty(),
-                                   .cancelled = [&] { return !fabric.Healthy(); }};
-    Trainer trainer(OrThrow(WithLocalFiles(spec_.job(), files)), fabric, registry_,
-                    {.checkpoint = spec_.checkpoint(),
-                     .weights_only = spec_.weights_only(),
-                     .token_cache = options_.token_cache,
-                     .warn = [&](const std::string& warning) { link.ReportWarning(warning); }});
-    CheckpointSaver saver({directory, spec_.job_id(), spec_.attempt(), spec_.rank()});
+                                   .cancelled = [&] { return !fabric_.Healthy(); }};
+    Trainer& trainer = trainer_.emplace(
+        OrThrow(WithLocalFiles(spec_.job(), files)), fabric_, registry_,
+        Trainer::Start{.checkpoint = spec_.checkpoint(),
+                       .weights_only = spec_.weights_only(),
+                       .token_cache = options_.token_cache,
+                       .warn = [&](const std::string& warning) { link.ReportWarning(warning); },
+                       .before_update = [this] { saver_->OrderAfterSnapshot(); }});
+    CheckpointSaver& saver =
+        saver_.emplace(SaverOptions{directory, spec_.job_id(), spec_.attempt(), spec_.rank()});
     link.ReportReady();
 
     // On a GPU a step is read only after the next has been queued, so the device never runs dry.
@@ -115,14 +129,14 @@ class TorchAttempt final : public Attempt {
     const auto report = [&] {
       if (!unread) return;
       unread->finished().Wait();
-      if (!fabric.Healthy()) throw CommunicationError(kBrokenStep);
+      if (!fabric_.Healthy()) throw CommunicationError(kBrokenStep);
       v1::StepMetrics metrics = std::exchange(unread, std::nullopt).value().Read();
       metrics.set_peak_memory_mib(static_cast<double>(backend_.PeakMemoryBytes()) / (1 << 20));
       metrics.set_busy_seconds(timeline_.TakeBusySeconds(metrics.step()));
       metrics.set_grant_wait_seconds(unread_grant_wait.count());
       link.ReportStep(metrics);
     };
-    Marker started(fabric.device());
+    Marker started(fabric_.device());
     const int first = trainer.state().step + 1;
     for (int step = first;; ++step) {
       timeline_.BeginStep(step, "starting the step");
@@ -132,7 +146,7 @@ class TorchAttempt final : public Attempt {
       timeline_.Waiting("waiting for the controller", [&] { order = link.AwaitGrant(step); });
       if (!order) return;
       const Seconds waited = Clock::now() - asked;
-      if (step == first || waited > kPause) started = Marker(fabric.device());
+      if (step == first || waited > kPause) started = Marker(fabric_.device());
 
       StepOutcome outcome = trainer.Step(started, order->evaluate);
       started = outcome.finished();
@@ -145,7 +159,7 @@ class TorchAttempt final : public Attempt {
         timeline_.Begin("saving");
         saver.Save(step, trainer.state().samples, trainer.EntriesToSave(),
                    [&](v1::SaveResult result) {
-                     if (!fabric.Healthy()) result.set_error(kBrokenStep);
+                     if (!fabric_.Healthy()) result.set_error(kBrokenStep);
                      link.ReportSave(result);
                    });
       }
@@ -157,9 +171,10 @@ class TorchAttempt final : public Attempt {
   const BlockRegistry& registry_;
   const EngineOptions& options_;
   Timeline timeline_;
-  std::mutex mutex_;
-  Fabric* fabric_ = nullptr;
-  bool aborted_ = false;
+  // These outlast Run, so that its failure is known before taking them down can crash or hang.
+  Fabric fabric_;
+  std::optional<Trainer> trainer_;
+  std::optional<CheckpointSaver> saver_;
 };
 
 class TorchEngine final : public Engine {
@@ -195,8 +210,7 @@ class TorchEngine final : public Engine {
 
   absl::Status Reset() override {
     const std::optional<v1::Failure> broken = Caught([&] { backend_->ReleaseMemory(); });
-    return broken ? absl::InternalError("the device is unusable: " + broken->message())
-                  : absl::OkStatus();
+    return broken ? absl::InternalError(kBrokenDevice + broken->message()) : absl::OkStatus();
   }
 
  private:

@@ -91,7 +91,8 @@ Trainer::Trainer(v1::JobSpec job, Fabric& fabric, const BlockRegistry& registry,
       reducer_(buckets_, fabric.Group(Axis::kTensor)),
       state_{.optimizer = {buckets_, fabric.device(), OptimizerOptionsOf(job_)},
              .guard = {fabric.device(), job_.optimizer().clip_grad_norm(), LossScaleOf(job_)},
-             .random = {static_cast<uint64_t>(job_.seed()), fabric.mesh(), fabric.rank()}} {
+             .random = {static_cast<uint64_t>(job_.seed()), fabric.mesh(), fabric.rank()}},
+      before_update_(start.before_update) {
   if (!start.checkpoint.empty()) {
     LoadCheckpoint(start.checkpoint, start.weights_only, job_, fabric, state_);
   } else if (!job_.model().pretrained().empty()) {
@@ -155,6 +156,7 @@ StepOutcome::Figures Trainer::Train() {
                  loss_scale.new_full({}, static_cast<double>(result.auxiliary_losses.size())),
                  reducer_.SquaredNorm(fabric_.device())});
   fabric_.Group(Axis::kWorld).AllReduce(sums).Wait();
+  if (before_update_) before_update_();
   const GradientGuard::Verdict verdict = state_.guard.Judge(sums[3]);
   state_.optimizer.Step(LearningRate(job_.optimizer(), ++state_.step), verdict.divisor,
                         verdict.skip);

@@ -30,6 +30,8 @@ class Trainer {
     TokenCacheSettings token_cache;
     // Optional: hears what the job's owner should know, though training goes on.
     std::function<void(const std::string&)> warn;
+    // Optional: called in each step before it first changes what EntriesToSave gives.
+    std::function<void()> before_update;
   };
 
   // `job` is resolved and names no files on the hub, and `fabric` is joined.
@@ -68,6 +70,7 @@ class Trainer {
   std::vector<Bucket> buckets_;
   GradientReducer reducer_;
   TrainingState state_;
+  std::function<void()> before_update_;
 };
 
 }  // namespace lockstep

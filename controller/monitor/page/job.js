@@ -32,7 +32,8 @@ function showSummary(job, steps) {
   show("title", html("h1", {}, job.name || job.id), badge(job.state),
     html("small", {}, html("code", {}, job.id), ` · submitted ${format.moment(job.create_time)}`),
     progress(job));
-  show("notices", [["bad", job.error], ["warn", job.warning], ["calm", job.detail]]
+  show("notices", [["bad", job.error], ["warn", job.warning],
+    ...job.warnings.map((text) => ["warn", text]), ["calm", job.detail]]
     .filter(([, text]) => text)
     .map(([kind, text]) => html("p", { class: `notice ${kind}` }, text)));
   const figure = (name, value, rest = "") =>

@@ -136,6 +136,10 @@ TEST_P(StreamsTest, TheSnapshotFallsBetweenTwoUpdates) {
   EXPECT_THAT(weights, ElementsAre(0, 0)) << "the host waited for the device";
   EXPECT_EQ(accelerator.current, kTraining);
   EXPECT_EQ(accelerator.queues[kSide].work.size(), 2) << "a wait and a copy";
+  if (GetParam()) training.Run();
+  EXPECT_EQ(accelerator.queues[kSide].done, 0) << "the next forward pass waits for the copy";
+  saver.OrderAfterSnapshot();
+  EXPECT_EQ(accelerator.queues[kSide].done, 0) << "the host waited for the copy";
   training.work.emplace_back([&] { weights = {3, 4}; });
   if (GetParam()) training.Run();
   go.set_value();

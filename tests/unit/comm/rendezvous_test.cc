@@ -2,11 +2,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <latch>
 #include <thread>
 
 #include "gmock/gmock.h"
-#include "torch/csrc/distributed/c10d/Store.hpp"
 #include "worker/comm/fabric.h"
 #include "worker/comm/timeline.h"
 
@@ -18,38 +16,6 @@ using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
 constexpr const char* kHost = "127.0.0.1";
-
-// Waits in the store for a peer that has frozen half-way through connecting.
-class StalledBackend final : public Backend {
- public:
-  c10::Device device() const override { return c10::kCPU; }
-  std::unique_ptr<Communicator> Connect(const c10::intrusive_ptr<c10d::Store>& store, int /*rank*/,
-                                        int /*size*/) override {
-    connecting.count_down();
-    store->wait({"never"}, std::chrono::hours(1));
-    return nullptr;
-  }
-  void Abort(const std::vector<Communicator*>& /*groups*/) override {}
-  bool HasFailed(Communicator& /*group*/) const override { return false; }
-  int64_t AvailableMemoryBytes() const override { return 0; }
-  int64_t PeakMemoryBytes() const override { return 0; }
-  void ReleaseMemory() override {}
-
-  std::latch connecting{2};
-};
-
-TEST(Rendezvous, AbortEndsAWaitInTheStore) {
-  StalledBackend backend;
-  const Mesh mesh = Mesh::Create({.dp = 2}).value();
-  Fabric first(backend, mesh, 0, "key");
-  Fabric second(backend, mesh, 1, "key");
-  const int port = first.Listen(kHost, 0);
-  const std::jthread one([&] { EXPECT_THROW(first.Join(kHost, port), CommunicationError); });
-  const std::jthread two([&] { EXPECT_THROW(second.Join(kHost, port), CommunicationError); });
-  backend.connecting.wait();
-  first.Abort();
-  second.Abort();
-}
 
 TEST(Rendezvous, AddressWhereNothingAnswersIsNamedWithItsFlag) {
   const std::unique_ptr<Backend> backend = NewCpuBackend(kHost);

@@ -76,6 +76,61 @@ TEST(StuckStep, FrozenRankIsNamedBeforeAndAtItsTimeout) {
   EXPECT_EQ(rig.job(id).ranks(1).health(), v1::Rank::LOST);
 }
 
+TEST(LostEngine, RestartsAtOnceAndIsBlamedAheadOfAnEarlierEcho) {
+  Rig rig;
+  rig.AddWorkers(4);
+  const std::string id = rig.Submit(MakeJob("dp: 3", 10));
+  rig.Train(2);
+  rig.Fail(1, v1::Failure::REASON_COMMUNICATION, "connection reset");
+  rig.Fail(2, v1::Failure::REASON_ENGINE_LOST, "died first");
+  EXPECT_EQ(rig.job(id).ranks(1).health(), v1::Rank::LOST);
+  rig.Fail(3, v1::Failure::REASON_ENGINE_LOST, "died while aborting");
+  EXPECT_THAT(rig.Events(id, Kind::KIND_RESTARTED),
+              ElementsAre(testing::EndsWith("rank 1 (worker w2 on a): died first")));
+  for (const int worker : {2, 1, 3}) rig.Obey(worker);
+  EXPECT_THAT(Crew(rig.job(id)), ElementsAre("w1", "w3", "w4"));
+}
+
+TEST(LostEngine, FrozenPeerIsBlamedForABlockedDriverAndForACrash) {
+  Rig rig;
+  rig.AddWorkers(3);
+  const std::string id = rig.Submit(MakeJob("dp: 2", 10));
+  rig.Train(2);
+  rig.SetActivity(1, 3, "forward", false);
+  rig.workers[1].report.mutable_attempt()->set_driver_blocked(true);
+  rig.SetActivity(2, 3, "all-reduce", true);
+  rig.workers[2].report.mutable_attempt()->mutable_activity()->set_frozen_seconds(3);
+  rig.Wait(absl::Seconds(3));
+  const std::string finding =
+      "rank 1 (worker w2 on a) is frozen, last heard of at step 3 in all-reduce";
+  EXPECT_EQ(rig.job(id).detail(), "step 3 is overdue: " + finding + "; rank 0 only waits");
+  rig.Fail(1, v1::Failure::REASON_ENGINE_LOST, "died");
+  EXPECT_THAT(rig.Events(id, Kind::KIND_RESTARTED), ElementsAre(HasSubstr("step 2: " + finding)));
+  for (const int worker : {2, 1}) rig.Obey(worker);
+  EXPECT_THAT(Crew(rig.job(id)), ElementsAre("w1", "w3"));
+}
+
+TEST(Warnings, StandOnceWithinBoundsAndOutlastTheController) {
+  Rig rig;
+  rig.AddWorkers(2);
+  const std::string id = rig.Submit(MakeJob("dp: 2", 10));
+  rig.Train(1);
+  for (const int worker : {2, 1}) {
+    rig.workers[worker].report.mutable_attempt()->add_warnings("slow\x1b" + std::string(600, 'x'));
+    rig.Report(worker);
+  }
+  rig.RestartController();
+  EXPECT_THAT(rig.job(id).warnings(),
+              ElementsAre(AllOf(testing::StartsWith(R"(slow\x1b)"), SizeIs(kMaxWarningBytes + 3))));
+  rig.Train(1);
+  EXPECT_THAT(rig.Events(id, Kind::KIND_WARNING), ElementsAre(HasSubstr("rank 1 (worker w2")));
+  for (int i = 0; i < 100; ++i) {
+    rig.workers[1].report.mutable_attempt()->add_warnings(std::to_string(i));
+  }
+  rig.Report(1);
+  EXPECT_THAT(rig.job(id).warnings(), SizeIs(kMaxWarningsPerJob));
+}
+
 TEST(StuckStep, APauseAndLoadingThatMovesOnHaveNoDeadline) {
   Rig rig({.step_timeout = absl::Seconds(2), .load_timeout = absl::Seconds(4)});
   rig.step_seconds = 0.1;
