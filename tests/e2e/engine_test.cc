@@ -203,7 +203,6 @@ TEST_F(Engines, NoChildOutlivesAKilledDaemonEvenIfItIsFrozen) {
       ASSERT_EQ(ptrace(PTRACE_SEIZE, child, nullptr, nullptr), 0);
       ASSERT_EQ(ptrace(PTRACE_INTERRUPT, child, nullptr, nullptr), 0);
     }
-    kill(EngineOf(cluster_.worker(i).pid()), SIGSTOP);
     cluster_.worker(i).Signal(SIGKILL);
     AwaitGone(children);
   }
@@ -232,6 +231,8 @@ TEST_F(Engines, WorkerTakesNoJobWhileItsDeviceCannotBeOpened) {
   cluster_.worker(0).AwaitOutput("will keep trying: the device has fallen off the bus");
   cluster_.AwaitJob(id_, [](const v1::Job& job) { return job.restarts() > 0; });
   ExpectStopping(0);
+  WriteText(fault, "freeze");
+  cluster_.worker(0).AwaitOutput("--device cpu: its engine has not opened it in 10");
   std::filesystem::remove(fault);
   EXPECT_THAT(Recover(first), SizeIs(1));
   cluster_.Finish(id_);

@@ -8,9 +8,11 @@
 //   driver  In the first attempt, rank 1 blocks in its driver, and so does asking what it is doing.
 //   warn    Each rank warns of one thing twice, and then of a hundred long ones.
 //
-// While the file that FAKE_DEVICE_FAULT names exists, the device cannot be opened.
+// While the file that FAKE_DEVICE_FAULT names exists, the device cannot be opened. Unless the
+// file is empty, trying it freezes the process.
 #include <atomic>
 #include <cmath>
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <limits>
@@ -100,6 +102,7 @@ class FakeEngine final : public Engine {
 absl::StatusOr<std::unique_ptr<Engine>> OpenFake(const EngineOptions& /*options*/) {
   const char* fault = std::getenv("FAKE_DEVICE_FAULT");
   if (fault != nullptr && std::filesystem::exists(fault)) {
+    if (!std::filesystem::is_empty(fault)) (void)raise(SIGSTOP);
     return absl::UnavailableError("the device has fallen off the bus");
   }
   return std::make_unique<FakeEngine>();

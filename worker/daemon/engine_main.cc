@@ -148,8 +148,8 @@ void EngineMain(EngineFiles files, const EngineFactory& make_engine) {
   DumpStackOnCrash(files.stack.get());
   const std::shared_ptr<VitalSigns> signs = VitalSigns::Map(files.vital_signs.get()).value();
   MessageSocket socket(std::move(files.socket));
-  const std::unique_ptr<Engine> engine = Open(socket, make_engine);
   const std::jthread pulse = Every(kBeatInterval, [&] { signs->Beat(); });
+  const std::unique_ptr<Engine> engine = Open(socket, make_engine);
   for (DaemonLink link(socket);;) {
     {
       const std::unique_ptr<Attempt> attempt = engine->NewAttempt(link.AwaitAttempt());

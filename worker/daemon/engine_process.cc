@@ -122,7 +122,7 @@ void EngineProcess::DumpStack() {
 
 void EngineProcess::Kill() {
   process_->Signal(SIGKILL);
-  socket_.Close();
+  HangUp();
   reader_ = {};
   writer_ = {};
 }

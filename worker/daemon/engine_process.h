@@ -44,6 +44,8 @@ class EngineProcess {
   std::string Stack() const;
   // Ends the engine, unless it cannot even run a signal handler.
   void DumpStack();
+  // The listener still hears what the engine has sent, and then the empty report.
+  void HangUp() { socket_.Close(); }
   // The listener hears nothing after this, though the process may take a while to go.
   void Kill();
 

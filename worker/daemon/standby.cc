@@ -65,9 +65,8 @@ EngineFiles AwaitRequest(int socket) {
   return {Descriptor(numbers[0]), Descriptor(numbers[1]), Descriptor(numbers[2])};
 }
 
-void BecomeChildOf(pid_t daemon, const char* name) {
+void DieWith(pid_t daemon) {
   if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != daemon) std::_Exit(1);
-  prctl(PR_SET_NAME, name);
 }
 
 [[noreturn]] void Serve(int socket, pid_t daemon, const EngineFactory& make_engine) {
@@ -75,7 +74,8 @@ void BecomeChildOf(pid_t daemon, const char* name) {
   BlockStopSignals();
   IgnoreWriteSignals();
   RaiseFileLimit();  // Each Megatron pair holds two files.
-  BecomeChildOf(daemon, "lockstep-stdby");
+  DieWith(daemon);
+  prctl(PR_SET_NAME, "lockstep-stdby");
   setpgid(0, getpgid(daemon));  // Whatever suspends the daemon's group suspends the work too.
   for (;;) {
     EngineFiles files = AwaitRequest(socket);
@@ -90,10 +90,11 @@ void BecomeChildOf(pid_t daemon, const char* name) {
     between = getpid();
     if (const pid_t engine = fork(); engine != 0) std::_Exit(engine < 0 ? 1 : 0);
     while (getppid() == between) usleep(100);
-    BecomeChildOf(daemon, "lockstep-engine");
+    DieWith(daemon);
     const pid_t self = getpid();
     if (write(socket, &self, sizeof self) < 0) std::_Exit(1);
     close(socket);
+    prctl(PR_SET_NAME, "lockstep-engine");
     EngineMain(std::move(files), make_engine);
   }
 }

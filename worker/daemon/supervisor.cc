@@ -1,6 +1,5 @@
 #include "worker/daemon/supervisor.h"
 
-#include <chrono>
 #include <utility>
 #include <vector>
 
@@ -14,7 +13,8 @@ namespace lockstep {
 namespace {
 
 constexpr absl::Duration kTick = absl::Milliseconds(100);
-constexpr std::chrono::minutes kOpenTimeout{5};
+constexpr absl::Duration kOpenTimeout = absl::Minutes(5);
+constexpr double kMaxFrozenSecondsWhileOpening = 10;
 // An engine that is aborted after this long at one operation of its own may be the reason.
 constexpr double kStuckSeconds = 2;
 // A job's event has the top of a stack, and the worker's log all of it.
@@ -73,9 +73,15 @@ absl::StatusOr<v1::Worker> Supervisor::Replace(const std::string& device, bool d
   order.mutable_open()->set_describe(describe);
   engine_->Send(std::move(order));
 
+  absl::Duration opening;
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, kOpenTimeout, [this] { return answer_.has_value(); });
-  const std::optional<v1::EngineReport> answer = std::exchange(answer_, std::nullopt);
+  const std::optional<v1::EngineReport> answer = AwaitAnswer(lock, [&](absl::Duration passed) {
+    v1::AttemptReport signs;
+    engine_->Observe(signs);
+    opening += passed;
+    return opening >= kOpenTimeout ||
+           signs.activity().frozen_seconds() >= kMaxFrozenSecondsWhileOpening;
+  });
   lock.unlock();
   if (answer && answer->has_opened()) {
     fit_ = true;
@@ -87,8 +93,7 @@ absl::StatusOr<v1::Worker> Supervisor::Replace(const std::string& device, bool d
   }
   if (!answer) engine_->DumpStack();
   const std::string cause =
-      answer ? CauseOfDeath()
-             : absl::StrCat("its engine has not opened it in ", kOpenTimeout.count(), " minutes");
+      answer ? CauseOfDeath() : "its engine has not opened it in " + absl::FormatDuration(opening);
   return absl::UnavailableError(
       absl::StrCat("--device ", device, ": ", cause, ForLog(engine_->Stack())));
 }
@@ -145,7 +150,11 @@ std::optional<v1::Failure> Supervisor::Run(const v1::AttemptSpec& spec, Listener
   engine_->Send(grant_);
   listener_ = &listener;
   running_ = true;
-  const std::optional<v1::EngineReport> outcome = AwaitOutcome(lock);
+  absl::Duration leaving;
+  const std::optional<v1::EngineReport> outcome = AwaitAnswer(lock, [&](absl::Duration passed) {
+    if (ending_ == Ending::kClean) leaving += passed;
+    return ending_ == Ending::kAbort || leaving >= teardown_timeout_;
+  });
   running_ = false;
   const bool late = ending_ == Ending::kClean;
   lock.unlock();
@@ -163,18 +172,16 @@ std::optional<v1::Failure> Supervisor::Run(const v1::AttemptSpec& spec, Listener
   return outcome->failure();
 }
 
-std::optional<v1::EngineReport> Supervisor::AwaitOutcome(std::unique_lock<std::mutex>& lock) {
-  for (absl::Duration leaving; leaving < teardown_timeout_;) {
-    if (changed_.wait_for(lock, absl::ToChronoMilliseconds(kTick),
-                          [this] { return answer_ || ending_ == Ending::kAbort; })) {
-      return std::exchange(answer_, std::nullopt);
-    }
-    // A process that the engine has forked can keep its socket open.
-    if (engine_->AwaitEnd(absl::ZeroDuration())) return v1::EngineReport();
-    engine_->Tick(kTick);
-    if (ending_ == Ending::kClean) leaving += kTick;
+std::optional<v1::EngineReport> Supervisor::AwaitAnswer(
+    std::unique_lock<std::mutex>& lock, absl::FunctionRef<bool(absl::Duration)> give_up) {
+  for (absl::Duration passed; !answer_ && !give_up(passed);) {
+    // A process that the engine has forked could keep its socket open.
+    if (engine_->AwaitEnd(absl::ZeroDuration())) engine_->HangUp();
+    const std::cv_status woken = changed_.wait_for(lock, absl::ToChronoMilliseconds(kTick));
+    passed = woken == std::cv_status::timeout ? kTick : absl::ZeroDuration();
+    engine_->Tick(passed);
   }
-  return std::nullopt;
+  return std::exchange(answer_, std::nullopt);
 }
 
 std::string Supervisor::CauseOfDeath() {

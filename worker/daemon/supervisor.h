@@ -10,6 +10,7 @@
 #include <string>
 #include <string_view>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "lockstep/v1/engine.pb.h"
@@ -59,8 +60,10 @@ class Supervisor {
 
   absl::StatusOr<v1::Worker> Replace(const std::string& device, bool describe);
   void OnReport(const v1::EngineReport& report);
-  // Watches the engine until it answers or dies, or is given up, which gives nothing.
-  std::optional<v1::EngineReport> AwaitOutcome(std::unique_lock<std::mutex>& lock);
+  // Watches the engine until it answers or dies. Gives nothing if `give_up` says so first, which is
+  // asked at each tick and change, with the time since it was last asked.
+  std::optional<v1::EngineReport> AwaitAnswer(std::unique_lock<std::mutex>& lock,
+                                              absl::FunctionRef<bool(absl::Duration)> give_up);
   std::string CauseOfDeath();
   v1::Failure OnDeath(Listener& listener);
   void OnGivenUp(bool late, Listener& listener);

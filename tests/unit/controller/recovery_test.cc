@@ -84,7 +84,10 @@ TEST(LostEngine, RestartsAtOnceAndIsBlamedAheadOfAnEarlierEcho) {
   rig.Fail(1, v1::Failure::REASON_COMMUNICATION, "connection reset");
   rig.Fail(2, v1::Failure::REASON_ENGINE_LOST, "died first");
   EXPECT_EQ(rig.job(id).ranks(1).health(), v1::Rank::LOST);
-  rig.Fail(3, v1::Failure::REASON_ENGINE_LOST, "died while aborting");
+  // The third crashes while it aborts.
+  rig.workers[3].report.mutable_attempt()->mutable_failure()->set_reason(
+      v1::Failure::REASON_ENGINE_LOST);
+  rig.Report(3);
   EXPECT_THAT(rig.Events(id, Kind::KIND_RESTARTED),
               ElementsAre(testing::EndsWith("rank 1 (worker w2 on a): died first")));
   for (const int worker : {2, 1, 3}) rig.Obey(worker);
