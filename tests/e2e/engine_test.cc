@@ -194,7 +194,7 @@ TEST_F(Engines, NoChildOutlivesAKilledDaemonEvenIfItIsFrozen) {
   const std::vector<pid_t> forks = ChildrenOf(cluster_.worker(1).pid());
   for (const pid_t child : forks) kill(child, SIGKILL);
   AwaitGone(forks);
-  cluster_.AwaitStep(cluster_.Submit({.name = "stuck", .parallelism = "dp: 2"}), 2);
+  for (int i = 0; i < 2; ++i) cluster_.AwaitStep(cluster_.Submit({.name = "stuck"}), 2);
   for (int i = 0; i < 2; ++i) {
     const std::vector<pid_t> children = ChildrenOf(cluster_.worker(i).pid());
     ASSERT_THAT(children, SizeIs(2));
