@@ -20,7 +20,8 @@ struct Trained : Outcome {
 
 Trained Train(const std::string& job, const std::string& worker) {
   const std::string metrics = NewFolder() + "/steps.jsonl";
-  return {RunProgram({kCliProgram, "run", job, "--metrics", metrics, "--threads", "1", "--worker", worker}),
+  return {RunProgram({kCliProgram, "run", job, "--metrics", metrics, "--threads", "1", "--worker",
+                      worker}),
           ReadMetrics(metrics)};
 }
 
@@ -51,7 +52,8 @@ TEST(EmulatedWorker, TrainsTheReadmesJobInBf16AndFp8) {
     SCOPED_TRACE(precision);
     const Trained emulated = Train(ReadmeJob(precision), kEmulatedWorker);
     ExpectAlike(emulated, exact, tolerance);
-    EXPECT_THAT(emulated.out + emulated.err, Not(AnyOf(HasSubstr("kernel"), HasSubstr("quadratic"))));
+    EXPECT_THAT(emulated.out + emulated.err,
+                Not(AnyOf(HasSubstr("kernel"), HasSubstr("quadratic"))));
   }
 }
 
@@ -59,7 +61,8 @@ TEST(EmulatedWorker, AWrongKernelIsNamedAndCostsNoAccuracy) {
   const std::string job = TinyJob{.steps = 3}.Write();
   const Trained miscompiled = Train(job, kMiscompiledWorker);
   ExpectAlike(miscompiled, Train(job, kWorkerProgram), 1e-5);
-  EXPECT_THAT(miscompiled.out + miscompiled.err, HasSubstr("the kernel swiglu_backward failed its check"));
+  EXPECT_THAT(miscompiled.out + miscompiled.err,
+              HasSubstr("the kernel swiglu_backward failed its check"));
 }
 
 TEST(EmulatedWorker, TheDoctorSaysWhichImplementationEachKernelHas) {

@@ -30,8 +30,7 @@ TEST(Emulated, EveryKernelIsInUse) {
 
 TEST(Emulated, EveryLayoutMatchesTheReference) {
   const std::string model = "model: {llama: {num_hidden_layers: 2, tie_word_embeddings: true}}";
-  const std::vector<v1::StepMetrics> expected =
-      ReferenceCurve(SmallJob(kLlama, {model, kShort}));
+  const std::vector<v1::StepMetrics> expected = ReferenceCurve(SmallJob(kLlama, {model, kShort}));
   std::vector<std::string> layouts = LayoutsOfUpToFourRanks();
   for (const char* more : {"tp: 2, sequence_parallel: true", "pp: 2, schedule: zbv",
                            "pp: 2, schedule: interleaved", "pp: 2, sequence_slices: [8, 4]"}) {

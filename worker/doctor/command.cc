@@ -167,10 +167,12 @@ class Doctor {
   void CheckKernelTable() {
     const c10::Device device = backend_->device();
     report_.kernels = KernelVerdicts(device);
-    if (report_.kernels.empty()) report_.kernels = CheckKernels({c10::kCPU, CpuKernels()}, "cpu", device).verdicts;
+    if (report_.kernels.empty())
+      report_.kernels = CheckKernels({c10::kCPU, CpuKernels()}, "cpu", device).verdicts;
     std::vector<std::string> problems;
     for (const KernelVerdict& kernel : report_.kernels) {
-      if (!kernel.problem.empty()) problems.push_back(absl::StrCat(kernel.name, ": ", kernel.problem));
+      if (!kernel.problem.empty())
+        problems.push_back(absl::StrCat(kernel.name, ": ", kernel.problem));
     }
     if (!problems.empty()) throw std::runtime_error(absl::StrJoin(problems, "; "));
   }

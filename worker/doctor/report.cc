@@ -53,7 +53,8 @@ std::string ToText(const DoctorReport& report) {
   }
   line("Versions", absl::StrJoin(report.versions, ", ", absl::PairFormatter(" ")));
   std::map<std::string, std::vector<std::string>> kernels;
-  for (const KernelVerdict& kernel : report.kernels) kernels[kernel.implementation].push_back(kernel.name);
+  for (const KernelVerdict& kernel : report.kernels)
+    kernels[kernel.implementation].push_back(kernel.name);
   for (const auto& [implementation, names] : kernels) {
     line("Kernels", absl::StrCat(implementation, ": ", absl::StrJoin(names, ", ")));
   }
@@ -107,7 +108,8 @@ std::string ToJson(const DoctorReport& report) {
   json["memory_bytes"] = report.memory_bytes;
   json["versions"] = report.versions;
   for (const KernelVerdict& kernel : report.kernels) {
-    json["kernels"][kernel.name] = {{"implementation", kernel.implementation}, {"error", kernel.error}};
+    json["kernels"][kernel.name] = {{"implementation", kernel.implementation},
+                                    {"error", kernel.error}};
   }
   if (!report.matmul_flops.empty()) json["matmul_flops"] = report.matmul_flops;
   if (report.memory_bandwidth) json["memory_bandwidth"] = *report.memory_bandwidth;

@@ -198,7 +198,11 @@ class TorchEngine final : public Engine {
     // Only the controller knows how many threads a job will get, so a CPU's figure is for one.
     const int sharers = backend_->device().is_cpu() ? at::get_num_threads() : 1;
     for (const auto& [precision, dtype] :
-         {std::pair("fp32", at::kFloat), {"bf16", at::kBFloat16}, {"fp16", at::kHalf}}) {
+         {std::pair("fp32", at::kFloat),
+          {"bf16", at::kBFloat16},
+          {"fp16", at::kHalf},
+          // MFU in fp8 is customarily given against the peak in bf16.
+          {"fp8", at::kBFloat16}}) {
       const double flops = backend_->PeakFlops(dtype) / sharers;
       if (flops > 0) (*self.mutable_peak_flops())[precision] = flops;
     }

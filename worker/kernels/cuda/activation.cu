@@ -1,4 +1,5 @@
-// SwiGLU and GELU. The backward pass computes the activation again, which is free beside reading it.
+// SwiGLU and GELU. The backward pass computes the activation again, which is free beside reading
+// it.
 
 #include "worker/kernels/cuda/device.h"
 

@@ -37,7 +37,9 @@ __global__ void CrossEntropyKernel(int64_t ranks, int64_t rows, const float* sum
                                    const int64_t* targets, float* merged) {
   const int64_t row = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (row >= rows) return;
-  const auto of = [&](int64_t rank, int kind) { return Read(sums + (rank * 3 + kind) * rows + row); };
+  const auto of = [&](int64_t rank, int kind) {
+    return Read(sums + (rank * 3 + kind) * rows + row);
+  };
   float max = kLowest;
   for (int64_t rank = 0; rank < ranks; ++rank) max = fmaxf(max, of(rank, 0));
   float total = 0;

@@ -136,7 +136,9 @@ void Norm(Dtype dtype, const NormCall& call) {
 }
 
 // Four blocks for each of an H100's processors, but few enough to be small beside the rows.
-int64_t NormParts(int64_t rows) { return DivideUp(rows, DivideUp(rows, Least(DivideUp(rows, 8), 528))); }
+int64_t NormParts(int64_t rows) {
+  return DivideUp(rows, DivideUp(rows, Least(DivideUp(rows, 8), 528)));
+}
 
 void NormBackward(Dtype dtype, const NormBackwardCall& call) {
   const int64_t parts = NormParts(call.rows);

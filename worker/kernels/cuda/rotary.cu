@@ -21,10 +21,13 @@ __global__ void RotateKernel(RotateCall call) {
     const int64_t left = half - column;
     const int64_t right = call.head_dim - half - column;
     const auto offset = [&](const HeadArray& x, int64_t index) {
-      return sample * x.batch_stride + position * x.position_stride + index * x.head_stride + column;
+      return sample * x.batch_stride + position * x.position_stride + index * x.head_stride +
+             column;
     };
     const bool is_query = head < call.query.heads;
-    const void* from = is_query ? call.query.data : head < turning ? call.key.data : call.value.data;
+    const void* from = is_query         ? call.query.data
+                       : head < turning ? call.key.data
+                                        : call.value.data;
     const int64_t at = is_query         ? offset(call.query, head)
                        : head < turning ? offset(call.key, head - call.query.heads)
                                         : offset(call.value, head - turning);

@@ -44,7 +44,8 @@ __global__ void AdamWKernel(AdamWCall call, Rates rates) {
   mean = PackOf<float>(
       [&](int k) { return rates.beta1 * mean[k] + rates.rest1 * (gradient[k] * inverse); });
   square = PackOf<float>([&](int k) {
-    return rates.beta2 * square[k] + rates.rest2 * (gradient[k] * inverse) * (gradient[k] * inverse);
+    return rates.beta2 * square[k] +
+           rates.rest2 * (gradient[k] * inverse) * (gradient[k] * inverse);
   });
   weight = PackOf<float>([&](int k) {
     return weight[k] * rates.kept - rate * mean[k] / (sqrtf(square[k]) * correction + rates.eps);
