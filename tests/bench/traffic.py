@@ -5,7 +5,7 @@ import statistics
 
 from tests.bench.harness import Bench, Json, built, output_of, print_table
 
-_TOKENS = 256
+_TOKENS = 128
 # Hidden size, intermediate size, heads and key-value heads.
 _LAYERS = {"1b": (2048, 5632, 32, 4), "8b": (4096, 14336, 32, 8), "135m": (576, 1536, 9, 3)}
 _SMALLEST = (16, 16, 2, 1)

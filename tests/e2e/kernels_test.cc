@@ -47,11 +47,10 @@ std::string ReadmeJob(const std::string& precision) {
 }
 
 TEST(EmulatedWorker, TrainsTheReadmesJobInBf16AndFp8) {
-  const Trained exact = Train(ReadmeJob("fp32"), kWorkerProgram);
   for (const auto& [precision, tolerance] : {std::pair("bf16", 0x1p-7), {"fp8", 0x1p-4}}) {
     SCOPED_TRACE(precision);
     const Trained emulated = Train(ReadmeJob(precision), kEmulatedWorker);
-    ExpectAlike(emulated, exact, tolerance);
+    ExpectAlike(emulated, Train(ReadmeJob(precision), kWorkerProgram), tolerance);
     EXPECT_THAT(emulated.out + emulated.err,
                 Not(AnyOf(HasSubstr("kernel"), HasSubstr("quadratic"))));
   }

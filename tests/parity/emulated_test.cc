@@ -1,5 +1,7 @@
 // Whole jobs on the CUDA kernels, under the emulator.
 
+#include <cmath>
+
 #include "absl/strings/str_cat.h"
 #include "gmock/gmock.h"
 #include "tests/parity/harness.h"
@@ -63,8 +65,13 @@ TEST(Emulated, AVocabularyRunsOnAlignedRowsThatStayZeroAndAreNotSaved) {
       const at::Tensor after =
           piece.values.as_strided({(192 - 131) * 24}, {1}, piece.values.storage_offset() + saved);
       EXPECT_FALSE(after.any().item<bool>());
+      after[-1] = NAN;
     }
     EXPECT_EQ(saved, 131 * 24);
+    // The loss does not see the last row, but the product for the input's gradient does.
+    const v1::StepMetrics step = trainer.Step(Marker(fabric.device()), /*evaluate=*/false).Read();
+    EXPECT_TRUE(std::isfinite(step.loss()));
+    EXPECT_TRUE(std::isnan(step.grad_norm()));
   });
 }
 

@@ -40,7 +40,7 @@ std::string UnfusedWarning(const at::Tensor& query, const AttendOptions& options
   return absl::StrCat(
       "attention takes the slow quadratic path: this device has no fused kernel for ",
       c10::toString(query.scalar_type()), " heads of ", query.size(3),
-      options.mask.defined()              ? " with a mask"
+      options.mask.defined()              ? " with this mask"
       : options.document_starts.defined() ? " with documents kept apart"
                                           : "",
       "; it does best with bf16 or fp16, and a head size that is a multiple of 8 up to 256");
@@ -135,8 +135,11 @@ at::Tensor Attend(const Heads& heads, const AttendOptions& options) {
   CheckFit(heads, options);
   const at::Tensor& query = heads.query;
   const Kernels& kernels = KernelsFor(query);
-  const bool plain = query.size(1) == heads.key.size(1) && !options.mask.defined() &&
-                     !options.document_starts.defined() && options.window == 0;
+  // cuDNN gets only this case. It gives NaN at some lengths with a mask or without causality, and
+  // may round the rate of dropout to sixteenths.
+  const bool plain = options.causal && options.dropout == 0 && query.size(1) == heads.key.size(1) &&
+                     !options.mask.defined() && !options.document_starts.defined() &&
+                     options.window == 0;
   Attended attended =
       (plain ? kernels.attention : kernels.variable_length_attention)(PlainHeads(heads), options);
   if (!attended.fused && kernels.accelerated && options.warn) {

@@ -52,7 +52,7 @@ struct DocumentBounds {
 struct AttendOptions {
   // The queries are the last positions of the keys, and each sees those up to its own.
   bool causal = true;
-  // Added to the scores; broadcasts to [batch, heads, queries, keys]. No fused kernel takes one.
+  // Added to the scores; broadcasts to [batch, heads, queries, keys].
   at::Tensor mask;
   double dropout = 0;
   uint64_t seed = 0;

@@ -88,12 +88,15 @@ void Backpropagate(const Tensors& roots, const Tensors& gradients) {
 }
 
 Tensors Gradients(const at::Tensor& root, const at::Tensor& gradient, const Tensors& leaves) {
-  // A graph of one node, which is the usual one, needs no engine.
+  // A graph of one node, which is the usual one, needs no engine. But the node would skip leaves
+  // that are not on the list of an enclosing pass, if that has one.
+  const auto* wanted = autograd::get_current_graph_task_exec_info();
   autograd::Node& node = *root.grad_fn();
   const auto leads_to = [](const autograd::Edge& edge, const at::Tensor& leaf) {
     return edge.function == autograd::impl::try_get_grad_accumulator(leaf);
   };
-  if (node.num_inputs() == 1 && std::ranges::equal(node.next_edges(), leaves, leads_to)) {
+  if ((wanted == nullptr || wanted->empty()) && node.num_inputs() == 1 &&
+      std::ranges::equal(node.next_edges(), leaves, leads_to)) {
     const c10::NoGradGuard no_grad;
     return node({gradient});
   }

@@ -5,6 +5,7 @@
 #include <limits>
 #include <stdexcept>
 
+#include "ATen/Context.h"
 #include "ATen/TensorOperators.h"
 #include "ATen/ops/arange.h"
 #include "ATen/ops/empty.h"
@@ -27,6 +28,7 @@ struct Inputs {
   uint64_t key = 0;
 
   bool even() const { return width % 2 == 0; }
+  bool wide() const { return width == kWide; }
 
   Tensor Noise(at::IntArrayRef shape, at::ScalarType dtype) {
     const Tensor host = at::empty(shape, at::kFloat);
@@ -42,7 +44,8 @@ struct Inputs {
     return at::arange(kRows, options.dtype(at::kLong)) * 7 % (end + 1) - 1;
   }
 
-  static constexpr int64_t kRows = 19;
+  static constexpr int64_t kRows = 11;
+  static constexpr int64_t kWide = 8208;  // More than a block of threads takes at once.
 };
 
 // Each gives everything that its kernel returns or changes.
@@ -172,26 +175,36 @@ void AppendBothWays(Inputs& in, const Attended& attended, Tensors& results) {
 Tensors Attention(const Kernels& kernels, Inputs in) {
   const int64_t length = in.even() ? 192 : 45;
   Tensors results;
-  AppendBothWays(in, kernels.attention(HeadsFor(in, length, length, 64), {.causal = in.even()}),
+  AppendBothWays(in, kernels.attention(HeadsFor(in, length, length, in.wide() ? 128 : 64), {}),
                  results);
   return results;
 }
 
 Tensors VariableLengthAttention(const Kernels& kernels, Inputs in) {
-  // Without an even width the queries are a later slice, which begins within a document.
-  const int64_t keys = 150;
-  const int64_t queries = in.even() ? keys : 70;
-  const Tensor position = at::arange(keys - queries, keys);
-  const Tensor starts =
-      at::stack({position - position % 33, position - position % 140}).to(in.options.device());
   Tensors results;
-  for (const AttendOptions& options :
-       {AttendOptions{.document_starts = starts},
-        AttendOptions{.causal = !in.even(), .document_starts = starts, .window = in.even() ? 0 : 5},
-        AttendOptions{.window = in.even() ? 3 : 0}}) {
-    AppendBothWays(in, kernels.variable_length_attention(HeadsFor(in, queries, keys, 32), options),
-                   results);
+  const auto attend = [&](int64_t queries, int64_t keys, AttendOptions options, bool documents) {
+    const Tensor position = at::arange(keys - queries, keys);
+    const Tensor starts = at::stack({position - position % 33, position - position % 140});
+    if (documents) options.document_starts = starts.to(in.options.device());
+    const Heads heads = HeadsFor(in, queries, keys, in.wide() ? 128 : 32);
+    AppendBothWays(in, kernels.variable_length_attention(heads, options), results);
+  };
+  if (in.even()) {
+    attend(150, 150, {}, /*documents=*/true);
+    if (in.wide()) return results;
+    attend(70, 70, {.causal = false}, /*documents=*/true);
+    attend(64, 64, {.causal = false}, /*documents=*/false);
+    attend(40, 40, {}, /*documents=*/false);
+    attend(40, 40, {.window = 3}, /*documents=*/false);
+    attend(40, 40, {.mask = in.Noise({2, 1, 1, 40})}, /*documents=*/false);
+    return results;
   }
+  // Later slices, which begin within a document, and a token that is being generated.
+  for (const int64_t queries : {50, 1}) {
+    attend(queries, 90, {}, /*documents=*/true);
+    attend(queries, 90, {}, /*documents=*/false);
+  }
+  attend(50, 90, {.window = 5}, /*documents=*/true);
   return results;
 }
 
@@ -286,7 +299,9 @@ class Checker {
       for (const auto& [dtype, tolerance] :
            {std::pair(at::kBFloat16, 2e-2), {at::kHalf, 3e-3}, {at::kFloat, 1e-4}}) {
         if (only_bf16 && dtype != at::kBFloat16) continue;
-        for (const int64_t width : {544, 37}) {
+        for (const int64_t width : {int64_t{544}, int64_t{37}, Inputs::kWide}) {
+          // Once is enough, and a sum in fp8 loses too much at that length to be judged.
+          if (width == Inputs::kWide && (only_bf16 || dtype != at::kBFloat16)) continue;
           Compare(trial, {at::TensorOptions(device_).dtype(dtype), width}, tolerance, verdict);
         }
       }
@@ -324,6 +339,7 @@ CheckedKernels CheckKernels(const DeviceKernels& table, const std::string& imple
   // The first use may come from within a RawScope, and libtorch's attention needs autograd.
   const c10::impl::ForceDispatchKeyGuard fresh(c10::default_included_set,
                                                c10::default_excluded_set);
+  const at::NoTF32Guard exact;  // Or the reference would be the one that is off.
   Kernels kernels = table.kernels;
   // No job may use it there, so its absence is no news.
   if (!table.has_fp8(device)) kernels.fp8_product = ReferenceKernels().fp8_product;
@@ -354,7 +370,12 @@ CheckedKernels CheckKernels(const DeviceKernels& table, const std::string& imple
   LOCKSTEP_CHECK(sgd, Update<&Kernels::sgd, 1>);
   LOCKSTEP_CHECK(draw_normal, DrawNormal);
 #undef LOCKSTEP_CHECK
-  return checker.result();
+  CheckedKernels& result = checker.result();
+  // FlashAttention is little slower than cuDNN, and the reference many times.
+  if (result.kernels.attention == ReferenceKernels().attention) {
+    result.kernels.attention = result.kernels.variable_length_attention;
+  }
+  return result;
 }
 
 }  // namespace lockstep

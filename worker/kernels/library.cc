@@ -1,5 +1,6 @@
 #include "worker/kernels/library.h"
 
+#include <algorithm>
 #include <mutex>
 #include <optional>
 
@@ -14,6 +15,7 @@
 #include "ATen/ops/arange.h"
 #include "ATen/ops/bmm.h"
 #include "ATen/ops/scaled_dot_product_attention.h"
+#include "absl/cleanup/cleanup.h"
 #include "worker/kernels/autograd.h"
 #include "worker/kernels/reference.h"
 #include "worker/kernels/views.h"
@@ -74,45 +76,64 @@ Attended Attention(const Heads& heads, const AttendOptions& options) {
   // The call has a small graph of its own, which leads to the chosen kernel's backward pass.
   const c10::AutoGradMode recording(true);
   const auto leaf = [](const Tensor& x) { return Swapped(x).requires_grad_(); };
-  const Heads leaves = {leaf(heads.query), leaf(heads.key), leaf(heads.value)};
-  auto [query, key, value] = leaves;
+  Tensors leaves = {leaf(heads.query), leaf(heads.key), leaf(heads.value)};
+  Tensor query = leaves[0];
+  Tensor key = leaves[1];
+  Tensor value = leaves[2];
+  std::optional<Tensor> mask;
+  if (options.mask.defined()) {
+    mask = options.mask.detach().to(query.scalar_type());
+    if (options.mask.requires_grad()) leaves.push_back(mask->requires_grad_());
+  }
   const auto is_fused = [&] {
-    return at::_fused_sdp_choice(query, key, value, /*attn_mask=*/{}, options.dropout, causal,
+    return at::_fused_sdp_choice(query, key, value, mask, options.dropout, causal,
                                  /*scale=*/{}, query.size(1) != key.size(1)) !=
            static_cast<int64_t>(at::SDPBackend::math);
   };
   if (!is_fused()) {
-    // The kernel for fp32 and for older GPUs wants a key-value head for each query head.
+    // The kernel for masks, fp32 and older GPUs wants a key-value head for each query head.
     const int64_t group = query.size(1) / key.size(1);
-    for (Tensor* x : {&key, &value})
+    for (Tensor* x : {&key, &value}) {
       *x = x->unsqueeze(2).expand({-1, -1, group, -1, -1}).flatten(1, 2);
+    }
     if (!is_fused()) return ReferenceAttention(heads, options);
   }
   SeedDropout(query, options);
   const Tensor output =
-      at::scaled_dot_product_attention(query, key, value, /*attn_mask=*/{}, options.dropout, causal,
+      at::scaled_dot_product_attention(query, key, value, mask, options.dropout, causal,
                                        /*scale=*/{}, query.size(1) != key.size(1));
   const auto backward = [=](const Tensor& dy) {
-    const Tensors gradients =
-        Gradients(output, Swapped(dy), {leaves.query, leaves.key, leaves.value});
-    return AttentionGradients{
-        {Swapped(gradients[0]), Swapped(gradients[1]), Swapped(gradients[2])}};
+    const Tensors gradients = Gradients(output, Swapped(dy), leaves);
+    return AttentionGradients{{Swapped(gradients[0]), Swapped(gradients[1]), Swapped(gradients[2])},
+                              leaves.size() > 3 ? gradients[3] : Tensor()};
   };
   return {Swapped(output), backward};
 }
 
 Attended VariableLengthAttention(const Heads& heads, const AttendOptions& options) {
   const int64_t head_dim = heads.query.size(3);
-  if (options.mask.defined()) return ReferenceAttention(heads, options);
-  if (!Is16Bit(heads.query) || head_dim % 8 != 0 || head_dim > 256) {
-    const bool sees_all =
-        heads.query.size(1) == 1 && options.window == 0 && !options.document_starts.defined();
-    return sees_all ? Attention(heads, options) : ReferenceAttention(heads, options);
+  if (options.mask.defined() || !Is16Bit(heads.query) || head_dim % 8 != 0 || head_dim > 256) {
+    // libtorch's other kernels align a causal mask at the start, and take no lengths.
+    const int64_t queries = heads.query.size(1);
+    if (options.window > 0 || options.document_starts.defined() ||
+        (options.causal && queries > 1 && queries != heads.key.size(1))) {
+      return ReferenceAttention(heads, options);
+    }
+    // Never cuDNN's: Attend says why.
+    at::Context& context = at::globalContext();
+    const absl::Cleanup restore = [&, was = context.userEnabledCuDNNSDP()] {
+      context.setSDPUseCuDNN(was);
+    };
+    context.setSDPUseCuDNN(false);
+    return Attention(heads, options);
   }
   const RawScope raw;
   const Heads packed = {heads.query.flatten(0, 1), heads.key.flatten(0, 1),
                         heads.value.flatten(0, 1)};
-  const DocumentBounds bounds = BoundsOf(heads, options);
+  DocumentBounds bounds = BoundsOf(heads, options);
+  // Its shortcut for single queries assumes that every document has one.
+  if (options.document_starts.defined())
+    bounds.most_queries = std::max<int64_t>(2, bounds.most_queries);
   const auto left = options.window > 0 ? std::optional(options.window - 1) : std::nullopt;
   const auto right = left ? std::optional<int64_t>(0) : std::nullopt;
   SeedDropout(heads.query, options);

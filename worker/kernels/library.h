@@ -10,9 +10,10 @@ void AccumulateProduct(const at::Tensor& sum, const at::Tensor& a, const at::Ten
 at::Tensor BatchedProduct(const at::Tensor& a, const at::Tensor& b);
 at::Tensor GroupedProduct(const at::Tensor& a, const at::Tensor& b, const at::Tensor& ends);
 
-// By the kernel that libtorch chooses: on a recent GPU, cuDNN's. Also for a single query.
+// By the kernel that libtorch chooses: on a recent GPU, cuDNN's. It takes no documents or
+// window, and if it is causal, as many queries as keys or a single one.
 Attended Attention(const Heads& heads, const AttendOptions& options);
-// By FlashAttention, which takes lengths in place of a mask.
+// By FlashAttention, which takes lengths in place of a mask, where that applies.
 Attended VariableLengthAttention(const Heads& heads, const AttendOptions& options);
 
 void Sgd(const UpdateBuffers& buffers, const UpdateSettings& settings);

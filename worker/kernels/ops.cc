@@ -9,6 +9,25 @@
 namespace lockstep {
 namespace {
 
+// Stands for autograd's own check of a tensor that a backward pass reads.
+class Unchanged {
+ public:
+  explicit Unchanged(const at::Tensor& x) {
+    if (!x.defined() || x.is_inference()) return;
+    counter_ = x.unsafeGetTensorImpl()->version_counter();
+    version_ = counter_.current_version();
+  }
+
+  void Check(const char* operation) const {
+    TORCH_CHECK(!counter_.enabled() || counter_.current_version() == version_, "the input of ",
+                operation, " was changed in place before its backward pass");
+  }
+
+ private:
+  c10::VariableVersion counter_{c10::VariableVersion::DISABLED};
+  uint32_t version_ = 0;
+};
+
 // Gives the normalized tensor, and with `with_sum` the sum after it.
 Tensors NormOutputs(const at::Tensor& x, const at::Tensor& branch, const NormWeights& weights,
                     bool with_sum) {
@@ -25,7 +44,10 @@ Tensors NormOutputs(const at::Tensor& x, const at::Tensor& branch, const NormWei
   }
   Tensors outputs = {std::move(normalized.y)};
   if (with_sum) outputs.push_back(normalized.input.sum);
-  auto backward = [=, &kernels, input = std::move(normalized.input)](const Tensors& gradients) {
+  auto backward = [=, &kernels, input = std::move(normalized.input),
+                   kept =
+                       Unchanged(branch.defined() ? at::Tensor() : x)](const Tensors& gradients) {
+    kept.Check("a norm");
     const RawScope raw;
     return Tensors(2, kernels.norm_backward(input, weights, Plain(gradients[0]),
                                             with_sum ? Plain(gradients[1]) : at::Tensor()));
@@ -67,17 +89,21 @@ at::Tensor SwiGlu(const at::Tensor& gate_up) {
               gate_up.sizes());
   const Kernels& kernels = KernelsFor(gate_up);
   const at::Tensor input = Plain(gate_up);
-  return Differentiable(kernels.swiglu(input), gate_up, [=, &kernels](const at::Tensor& dy) {
-    return kernels.swiglu_backward(input, Plain(dy));
-  });
+  return Differentiable(kernels.swiglu(input), gate_up,
+                        [=, &kernels, kept = Unchanged(gate_up)](const at::Tensor& dy) {
+                          kept.Check("SwiGLU");
+                          return kernels.swiglu_backward(input, Plain(dy));
+                        });
 }
 
 at::Tensor Gelu(const at::Tensor& x, bool tanh) {
   const Kernels& kernels = KernelsFor(x);
   const at::Tensor input = Plain(x);
-  return Differentiable(kernels.gelu(input, tanh), x, [=, &kernels](const at::Tensor& dy) {
-    return kernels.gelu_backward(input, tanh, Plain(dy));
-  });
+  return Differentiable(kernels.gelu(input, tanh), x,
+                        [=, &kernels, kept = Unchanged(x)](const at::Tensor& dy) {
+                          kept.Check("GELU");
+                          return kernels.gelu_backward(input, tanh, Plain(dy));
+                        });
 }
 
 at::Tensor Dropout(const at::Tensor& x, double probability, uint64_t seed) {

@@ -1,5 +1,6 @@
 #include "worker/kernels/table.h"
 
+#include "ATen/Context.h"
 #include "worker/kernels/checks.h"
 
 namespace lockstep {
@@ -12,6 +13,11 @@ const DeviceKernels* LinkedFor(c10::Device device) {
 
 // A process has one device, so the first that asks is the one to check on.
 const CheckedKernels& Checked(const DeviceKernels& linked, c10::Device device) {
+  // libtorch has other kernels for a job that must repeat.
+  if (at::globalContext().deterministicAlgorithms()) {
+    static const CheckedKernels repeating = CheckKernels(linked, "cuda", device);
+    return repeating;
+  }
   static const CheckedKernels checked = CheckKernels(linked, "cuda", device);
   return checked;
 }

@@ -138,7 +138,7 @@ struct Kernels {
   // Turns the gradients of queries and keys back, unless `rotation` is empty, and joins all three:
   // [batch, length, heads + 2 * kv_heads, head_dim].
   at::Tensor (*rotate_backward)(const Heads& gradients, const Rotation& rotation);
-  // For as many queries as keys, and no documents, window or mask.
+  // Causal, for as many queries as keys, and without documents, window, mask or dropout.
   Attended (*attention)(const Heads& heads, const AttendOptions& options);
   // For all the rest.
   Attended (*variable_length_attention)(const Heads& heads, const AttendOptions& options);

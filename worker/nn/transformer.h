@@ -38,8 +38,7 @@ class SelfAttention {
 
   SelfAttention(const BuildContext& build, const Options& options);
 
-  // `mask`, if given, is added to the scores: [batch or 1, 1, queries or 1, keys]. No fused
-  // kernel takes one, so it is slow on a GPU.
+  // `mask`, if given, is added to the scores: [batch or 1, 1, queries or 1, keys].
   at::Tensor operator()(Context& context, const at::Tensor& x, const at::Tensor& mask = {}) const;
 
  private:

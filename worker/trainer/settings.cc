@@ -93,9 +93,9 @@ std::vector<std::string> PrepareDevice(const v1::JobSpec& job, c10::Device devic
   std::vector<std::string> warnings;
   for (const KernelVerdict& verdict : KernelVerdicts(device)) {
     if (verdict.problem.empty()) continue;
-    warnings.push_back(absl::StrCat(
-        "the kernel ", verdict.name,
-        " failed its check, so the slower reference takes its place: ", verdict.problem));
+    warnings.push_back(
+        absl::StrCat("the kernel ", verdict.name,
+                     " failed its check, so a slower one takes its place: ", verdict.problem));
   }
   return warnings;
 }

@@ -199,6 +199,26 @@ TEST_P(Tables, Gelu) {
   }
 }
 
+TEST_P(Tables, AnInputThatWasChangedInPlaceIsAnError) {
+  const NormWeights weights = {Placed(Values({4}, 2))};
+  for (const auto& operation : std::vector<std::function<at::Tensor(const at::Tensor&)>>{
+           SwiGlu, [](const at::Tensor& x) { return Gelu(x); },
+           [&](const at::Tensor& x) { return Normalize(x, {}, weights); }}) {
+    const at::Tensor x = Placed(Values({3, 4}, 1)).detach().requires_grad_() * 2;
+    const at::Tensor y = operation(x);
+    x.add_(1);
+    EXPECT_THROW(Backpropagate({y}, {y.detach()}), c10::Error);
+  }
+}
+
+TEST_P(Tables, AttentionWorksInAPassThatAsksForChosenGradients) {
+  const at::Tensor x = Placed(Values({1, 9, 2, 8}, 1)).detach().requires_grad_();
+  const auto output = [&] { return Attend({x * 2, x * 1, x * 3}, {}); };
+  const at::Tensor dy = Placed(Values({9, 16}, 2));
+  Backpropagate({output()}, {dy});
+  EXPECT_TRUE(Gradients(output(), dy, {x})[0].cpu().equal(x.grad().cpu()));
+}
+
 TEST_P(Tables, Rotation) {
   for (const int64_t head_dim : {2, 5, 16, 38, 528}) {
     const bool turns = head_dim % 2 == 0;
@@ -281,6 +301,9 @@ TEST_P(Tables, Attention) {
                                             {2, 31, 170, 3, 1, 12},
                                             {2, 31, 170, 3, 1, 16},
                                             {2, 1, 19, 4, 2, 8},
+                                            {2, 1, 19, 4, 2, 8, true, 7},
+                                            {2, 19, 19, 4, 2, 8, false},
+                                            {2, 19, 19, 4, 2, 8, true, 0, 1, 0, true},
                                             {2, 77, 77, 4, 2, 9, false},
                                             {2, 140, 140, 2, 1, 8, false, 29},
                                             {3, 163, 163, 2, 1, 8, true, 90},
@@ -388,7 +411,7 @@ TEST_P(Tables, ANanIsNeverLost) {
 
 TEST_P(Tables, SumOfSquares) {
   for (const int64_t n : {1, 37, 2100003}) {
-    const at::Tensor x = Values({n}, 1);
+    const at::Tensor x = Noise({n}, 1).to(at::kFloat).to(at::kDouble);  // Gradients are fp32.
     EXPECT_TRUE(
         IsClose(SumOfSquares(Placed(x, at::kFloat, n % 2)).cpu(), x.square().sum(), 0, 1e-7));
   }

@@ -6,6 +6,8 @@
 namespace lockstep::cuda {
 namespace {
 
+constexpr int kRowsAtOnce = 8;
+
 template <typename T>
 __global__ void EmbeddingBackwardKernel(int64_t count, int64_t width, const int64_t* ids,
                                         const int64_t* tokens, const void* dy,
@@ -17,9 +19,22 @@ __global__ void EmbeddingBackwardKernel(int64_t count, int64_t width, const int6
   const int64_t left = width - column;
   const Pack<float> old = Load<float>(table_gradient, id * width + column, left);
   Floats sum = {};
-  for (int64_t i = first; i < count && Read(ids + i) == id; ++i) {
-    const Pack<T> d = Load<T>(dy, Read(tokens + i) * width + column, left);
-    ForPack([&](int k) { sum[k] += d[k]; });
+  // A common token has a long run, so several rows are on their way at once.
+  for (int64_t i = first; i < count && Read(ids + i) == id; i += kRowsAtOnce) {
+    int64_t token[kRowsAtOnce];
+    Pack<T> d[kRowsAtOnce];
+    LOCKSTEP_UNROLL
+    for (int j = 0; j < kRowsAtOnce; ++j) {
+      const int64_t next = Least(i + j, count - 1);
+      const int64_t its_token = Read(tokens + next);
+      token[j] = next == i + j && Read(ids + next) == id ? its_token : -1;
+    }
+    LOCKSTEP_UNROLL
+    for (int j = 0; j < kRowsAtOnce; ++j) {
+      d[j] = Load<T>(dy, token[j] * width + column, token[j] >= 0 ? left : 0);
+    }
+    LOCKSTEP_UNROLL
+    for (int j = 0; j < kRowsAtOnce; ++j) ForPack([&](int k) { sum[k] += d[j][k]; });
   }
   Store(table_gradient, id * width + column, left,
         PackOf<float>([&](int k) { return old[k] + sum[k]; }));

@@ -41,6 +41,7 @@ struct PackedAttention {
                 .window = left ? *left + 1 : 0} {
     TORCH_CHECK(heads.query.dim() == 3 && heads.query.element_size() == 2 &&
                 heads.query.size(2) % 8 == 0 && right.value_or(0) == 0);
+    TORCH_CHECK(bounds.most_queries > 1 || bounds.queries.numel() == heads.query.size(0) + 1);
     TORCH_CHECK(bounds.queries[-1].item<int64_t>() == heads.query.size(0) &&
                 bounds.keys[-1].item<int64_t>() == heads.key.size(0));
   }
