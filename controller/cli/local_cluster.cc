@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -65,7 +67,17 @@ LocalCluster::~LocalCluster() {
     controller_->Signal(SIGTERM);
     controller_->Wait(kStopTimeout);
   }
+  // Engines die with their daemons, but a GPU's driver takes a while to free their memory. They
+  // become our children, so that the next run finds the GPU empty.
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
   for (const std::unique_ptr<Subprocess>& worker : workers_) worker->Signal(SIGKILL);
+  workers_.clear();
+  controller_ = nullptr;
+  for (const absl::Time deadline = absl::Now() + kStopTimeout; absl::Now() < deadline;) {
+    const pid_t ended = waitpid(-1, nullptr, WNOHANG);
+    if (ended < 0) break;
+    if (ended == 0) absl::SleepFor(kPollInterval);
+  }
 }
 
 absl::Status LocalCluster::StartController() {

@@ -102,13 +102,18 @@ void Health::FindWhoIsBehind(const Progress& progress, Verdicts& verdicts) const
     found |= verdicts[rank] != v1::Rank::WAITING;
   }
   if (found) return;
-  // A driver also blocks while a kernel waits for a peer, so it counts only without another cause.
-  for (size_t rank = 0; rank < ranks_.size(); ++rank) {
-    if (!ranks_[rank].driver_blocked) continue;
-    verdicts[rank] = v1::Rank::BEHIND;
-    found = true;
+  // A driver also blocks while a kernel waits for a peer, so it counts only without another cause,
+  // and first for the ranks that were last seen at work.
+  for (const bool also_waiting : {false, true}) {
+    for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+      const Signs& signs = ranks_[rank];
+      if (!signs.driver_blocked || (!also_waiting && signs.activity && signs.activity->waiting()))
+        continue;
+      verdicts[rank] = v1::Rank::BEHIND;
+      found = true;
+    }
+    if (found) return;
   }
-  if (found) return;
   // All say that they wait, as when a link is cut or a device hangs. Some may still have done less.
   const std::vector<int> laggards = progress.Laggards();
   if (laggards.size() == ranks_.size() && ranks_.size() > 1) return;

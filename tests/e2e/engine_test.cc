@@ -174,6 +174,20 @@ TEST_F(Engines, AllOfAJobsDieAtOnceAndThenTheirStandbysToo) {
   ExpectUndisturbedResult(cluster_.Finish(id_), tiny_);
 }
 
+TEST_F(Engines, ProgramThatStartsThreadsOfItsOwnKeepsThemInEachEngine) {
+  tiny_.parallelism = "";
+  cluster_.StartController();
+  cluster_.AddWorker({"/usr/bin/env", "WITH_THREADS=1", kTroubledWorkerProgram});
+  cluster_.AwaitIdleWorkers(1);
+  workers_ = WorkerIds();
+  Order(cluster_.worker(0), "parallel");
+  id_ = cluster_.Submit(tiny_);
+  const v1::Job job = cluster_.AwaitStep(id_, 3);
+  kill(EngineOf(cluster_.worker(0).pid()), SIGKILL);
+  EXPECT_THAT(Recover(job), ElementsAre(HasSubstr("SIGKILL")));
+  cluster_.Finish(id_);
+}
+
 TEST_F(Engines, StopSignalToEveryProcessOfAWorkerStillDrainsIt) {
   const v1::Job first = Start(3);
   Process& leaving = WorkerOf(first, 1);

@@ -92,8 +92,11 @@ void AwaitSteps(const std::string& metrics, int count) {
 }
 
 TEST(Training, EightWorkersMatchOne) {
-  const Trained one = Train({});
-  const Trained eight = Train({.parallelism = "tp: 2, dp: 2, pp: 2"});
+  // At ten times this rate the weights reach spots where a difference of one rounding in them moves
+  // the next gradient a hundred times as much.
+  const char* optimizer = "learning_rate: 3e-4";
+  const Trained one = Train({.optimizer = optimizer});
+  const Trained eight = Train({.parallelism = "tp: 2, dp: 2, pp: 2", .optimizer = optimizer});
   ASSERT_THAT(one.steps, SizeIs(10)) << one.err;
   ASSERT_THAT(eight.steps, SizeIs(10)) << eight.err;
   EXPECT_EQ(eight.status, 0);

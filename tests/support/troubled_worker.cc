@@ -2,26 +2,37 @@
 // demand. In every forward pass it reads the file that is named after its daemon's pid in option
 // `folder`:
 //
-//   hang    The training thread never comes back. The file is removed, so it happens once.
-//   crash   It writes to an address that is not there, likewise once.
-//   slow    The pass takes 50 ms longer.
-//   hog     It asks for more memory than any machine has.
+//   hang      The training thread never comes back. The file is removed, so it happens once.
+//   crash     It writes to an address that is not there, likewise once.
+//   slow      The pass takes 50 ms longer.
+//   parallel  It computes on two threads.
+//   hog       It asks for more memory than any machine has.
 //
 // If the folder has a file `pace`, every pass takes 5 ms longer, so that waiting tests cost little.
 // If it has a file `teardown`, destroying the block does what that says, `hang` or `crash`.
+//
+// With the variable WITH_THREADS, `main` starts libtorch's threads, which a fork would not have.
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <memory>
 
+#include "ATen/Parallel.h"
+#include "ATen/ops/ones.h"
 #include "absl/time/clock.h"
 #include "worker/daemon/worker_main.h"
 #include "worker/trainer/torch_engine.h"
 
 namespace lockstep {
 namespace {
+
+void SumOnTwoThreads() {
+  at::set_num_threads(2);
+  at::ones({1 << 20}).sum();
+}
 
 // Gives any other order.
 std::string HangOrCrash(const std::filesystem::path& file) {
@@ -37,6 +48,7 @@ std::string HangOrCrash(const std::filesystem::path& file) {
 void Misbehave(const std::filesystem::path& folder, const at::Tensor& x) {
   const std::string order = HangOrCrash(folder / std::to_string(getppid()));
   if (order == "slow") absl::SleepFor(absl::Milliseconds(50));
+  if (order == "parallel") SumOnTwoThreads();
   if (order == "hog") x.new_empty({int64_t{1} << 50});
   if (std::filesystem::exists(folder / "pace")) absl::SleepFor(absl::Milliseconds(5));
 }
@@ -60,6 +72,7 @@ BlockDefinition Trouble(BlockOptions& options) {
 }  // namespace lockstep
 
 int main(int argc, char** argv) {
+  if (std::getenv("WITH_THREADS") != nullptr) lockstep::SumOnTwoThreads();
   lockstep::BlockRegistry blocks = lockstep::BuiltInBlocks();
   blocks["trouble"] = lockstep::Trouble;
   return lockstep::WorkerMain(argc, argv, lockstep::TorchEngineFactory(blocks));

@@ -19,12 +19,16 @@ namespace {
 constexpr absl::Duration kPollInterval = absl::Milliseconds(50);
 constexpr absl::Duration kStartUp = absl::Seconds(10);
 constexpr absl::Duration kRestartInterval = absl::Seconds(1);
+// The engine of a worker that was killed can hold its GPU for a while, so a failed start is no
+// news.
+constexpr absl::Duration kTeardown = absl::Seconds(30);
 constexpr int kKilledBySignal = 128;
 
 struct Child {
   std::vector<std::string> command;
   std::unique_ptr<Subprocess> process;
   absl::Time started = absl::InfinitePast();
+  absl::Time killed = absl::InfinitePast();
   bool finished = false;
 };
 
@@ -56,7 +60,9 @@ absl::Status Tend(Child& child, int index, bool stopping) {
   child.finished = *status == 0 || stopping;
   if (*status == 0 || (stopping && *status == kKilledBySignal + SIGTERM)) return absl::OkStatus();
   const std::string ending = absl::StrCat("worker ", index, " ended with status ", *status);
-  if (stopping || (*status < kKilledBySignal && absl::Now() < child.started + kStartUp)) {
+  if (*status >= kKilledBySignal) child.killed = absl::Now();
+  if (stopping ||
+      (absl::Now() < child.started + kStartUp && absl::Now() > child.killed + kTeardown)) {
     child.finished = true;
     return absl::Status(
         *status == 2 ? absl::StatusCode::kInvalidArgument : absl::StatusCode::kUnavailable, ending);

@@ -3,6 +3,7 @@
 #include <execinfo.h>
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -10,6 +11,7 @@
 #include <csignal>
 #include <cstddef>
 #include <cstring>
+#include <ctime>
 
 #include "absl/debugging/symbolize.h"
 
@@ -26,7 +28,15 @@ constexpr unsigned kHandlerSeconds = 3;
 
 // Abseil's own handler follows frame pointers, which libtorch and NCCL do not keep.
 void DumpStack(int signal) {
-  alarm(kHandlerSeconds);  // Unwinding needs the loader's lock, which a stuck thread may hold.
+  const int ending = signal == kRequest ? SIGKILL : signal;
+  // Unwinding needs the loader's lock, which a stuck thread may hold. The process then ends all the
+  // same, and of its own signal. The C library's wrappers may allocate.
+  sigevent event = {.sigev_signo = ending, .sigev_notify = SIGEV_SIGNAL};
+  const itimerspec delay = {.it_value = {.tv_sec = kHandlerSeconds}};
+  int timer = 0;
+  if (syscall(SYS_timer_create, CLOCK_MONOTONIC, &event, &timer) == 0) {
+    syscall(SYS_timer_settime, timer, 0, &delay, nullptr);
+  }
   std::array<void*, kMaxFrames> frames{};
   const int count = backtrace(frames.data(), kMaxFrames);
   for (int i = kHandlerFrames; i < count; ++i) {
@@ -41,7 +51,7 @@ void DumpStack(int signal) {
       backtrace_symbols_fd(&frames[i], 1, kFile);
     }
   }
-  (void)raise(signal == kRequest ? SIGKILL : signal);
+  (void)raise(ending);
 }
 
 }  // namespace

@@ -69,6 +69,19 @@ void DieWith(pid_t daemon) {
   if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != daemon) std::_Exit(1);
 }
 
+bool HasOneThread() {
+  std::error_code error;
+  return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/task", error)) == 1;
+}
+
+[[noreturn]] void BecomeEngine(int socket, EngineFiles files, const EngineFactory& make_engine) {
+  const pid_t self = getpid();
+  if (write(socket, &self, sizeof self) < 0) std::_Exit(1);
+  close(socket);
+  prctl(PR_SET_NAME, "lockstep-engine");
+  EngineMain(std::move(files), make_engine);
+}
+
 [[noreturn]] void Serve(int socket, pid_t daemon, const EngineFactory& make_engine) {
   // Schedulers signal every process of a job, and the engine has a save to make first.
   BlockStopSignals();
@@ -79,6 +92,8 @@ void DieWith(pid_t daemon) {
   setpgid(0, getpgid(daemon));  // Whatever suspends the daemon's group suspends the work too.
   for (;;) {
     EngineFiles files = AwaitRequest(socket);
+    // A fork would lose the threads that a user's `main`, or a library that it called, has started.
+    if (!HasOneThread()) BecomeEngine(socket, std::move(files), make_engine);
     // The process in between ends at once, and the daemon adopts the engine that it leaves.
     pid_t between = fork();
     if (between < 0) std::_Exit(1);
@@ -91,17 +106,8 @@ void DieWith(pid_t daemon) {
     if (const pid_t engine = fork(); engine != 0) std::_Exit(engine < 0 ? 1 : 0);
     while (getppid() == between) usleep(100);
     DieWith(daemon);
-    const pid_t self = getpid();
-    if (write(socket, &self, sizeof self) < 0) std::_Exit(1);
-    close(socket);
-    prctl(PR_SET_NAME, "lockstep-engine");
-    EngineMain(std::move(files), make_engine);
+    BecomeEngine(socket, std::move(files), make_engine);
   }
-}
-
-bool HasOneThread() {
-  std::error_code error;
-  return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/task", error)) == 1;
 }
 
 // Not WorkerMain's arguments, from which a user's `main` may have taken its own. The link leads to
@@ -164,7 +170,7 @@ absl::StatusOr<std::unique_ptr<Subprocess>> Standby::StartEngine(const EngineFil
     pid_t pid = 0;
     if (SendRequest(socket_.get(), files) && poll(&answer, 1, 1000 * kAnswerSeconds) > 0 &&
         read(socket_.get(), &pid, sizeof pid) == sizeof pid) {
-      return Subprocess::Adopt(pid);
+      return pid == process_->pid() ? std::move(process_) : Subprocess::Adopt(pid);
     }
     process_ = nullptr;
   }

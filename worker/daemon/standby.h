@@ -2,7 +2,8 @@
 //
 // Loading libtorch takes half a second or more, and a daemon has too many threads to fork. The
 // standby has the program loaded and a single thread, and never opens a device, so it can fork a
-// fresh engine within milliseconds, as often as one is needed.
+// fresh engine within milliseconds, as often as one is needed. A standby in which `main` has
+// started threads becomes the engine itself, and another takes its place.
 #pragma once
 
 #include <memory>

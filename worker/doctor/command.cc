@@ -36,6 +36,7 @@ namespace {
 
 constexpr const char* kHost = "127.0.0.1";
 constexpr absl::Duration kCheckDeadline = absl::Minutes(5);
+constexpr absl::Duration kAbortDeadline = absl::Seconds(10);
 
 struct Flags {
   std::string device = "auto";
@@ -237,7 +238,15 @@ class Doctor {
           const std::optional<int> status = peers[i]->Wait(absl::Milliseconds(10));
           if (status) lost = absl::StrCat("rank ", i + 1, " ended with status ", *status);
         }
-        if (!lost.empty()) fabric.Abort();
+        if (lost.empty()) return;
+        // Nothing interrupts NCCL while it connects, and the abort may wait for that too.
+        const std::jthread aborting([&] { fabric.Abort(); });
+        const absl::Time deadline = absl::Now() + kAbortDeadline;
+        while (!stop.stop_requested() && absl::Now() < deadline)
+          absl::SleepFor(absl::Milliseconds(10));
+        if (stop.stop_requested()) return;
+        std::cerr << "lockstep: the check " << check << " failed: " << lost << "\n";
+        std::_Exit(1);
       });
       fabric.Join(kHost, port);
       TakePart(check, fabric);

@@ -8,6 +8,7 @@
 
 #include "ATen/Parallel.h"
 #include "absl/strings/str_cat.h"
+#include "c10/core/impl/VirtualGuardImpl.h"
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/checkpoint/directory.h"
@@ -80,8 +81,7 @@ class TorchAttempt final : public Attempt {
     if (saver_) saver_->Wait();
     // After a fault of the device every call fails. Whatever that made of the attempt is no fault
     // of the job.
-    if (failure && failure->reason() == v1::Failure::REASON_FATAL &&
-        Caught([&] { Marker(backend_.device()).reached(); })) {
+    if (failure && Caught([&] { Marker(backend_.device()).reached(); })) {
       failure->set_reason(v1::Failure::REASON_ENGINE_LOST);
       failure->set_message(kBrokenDevice + failure->message());
     }
@@ -90,8 +90,13 @@ class TorchAttempt final : public Attempt {
 
   std::optional<v1::Activity> CurrentActivity() override {
     std::optional<Timeline::Activity> now;
+    const auto look = [&] {
+      // A new thread starts on the first GPU, where libtorch would open a context for it.
+      c10::impl::VirtualGuardImpl(backend_.device().type()).setDevice(backend_.device());
+      now = timeline_.Now();
+    };
     // A broken device throws here too, but that is for the training thread to report.
-    if (Caught([&] { now = timeline_.Now(); }) || !now) return std::nullopt;
+    if (Caught(look) || !now) return std::nullopt;
     v1::Activity activity;
     activity.set_step(now->step);
     activity.set_operation(now->operation);

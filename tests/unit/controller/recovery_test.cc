@@ -76,6 +76,20 @@ TEST(StuckStep, FrozenRankIsNamedBeforeAndAtItsTimeout) {
   EXPECT_EQ(rig.job(id).ranks(1).health(), v1::Rank::LOST);
 }
 
+TEST(StuckStep, OfSeveralBlockedDriversTheOneThatWasAtWorkIsBehind) {
+  Rig rig;
+  rig.AddWorkers(2);
+  const std::string id = rig.Submit(MakeJob("dp: 2", 10, "recovery: {step_timeout_seconds: 20}"));
+  rig.Train(2);
+  rig.SetActivity(1, 3, "all-reduce", true);
+  rig.SetActivity(2, 3, "forward", false);
+  for (const int worker : {1, 2})
+    rig.workers[worker].report.mutable_attempt()->set_driver_blocked(true);
+  rig.Wait(absl::Seconds(15));
+  EXPECT_EQ(rig.job(id).ranks(0).health(), v1::Rank::WAITING);
+  EXPECT_EQ(rig.job(id).ranks(1).health(), v1::Rank::BEHIND);
+}
+
 TEST(LostEngine, RestartsAtOnceAndIsBlamedAheadOfAnEarlierEcho) {
   Rig rig;
   rig.AddWorkers(4);
