@@ -116,6 +116,7 @@ constexpr auto kRules = std::to_array<NumberRule>({
     {"TrainingSpec", "micro_batch_size", 1, 1, kMaxBatch},
     {"TrainingSpec", "recompute", 0},
     {"TrainingSpec", "partition_activations", 0},
+    {"TrainingSpec", "deterministic", 0},
     {"TrainingSpec", "evaluate_every_steps", 0, 0, kMaxSteps},
     {"TrainingSpec", "max_skipped_steps", 10, 1, kMaxSteps},
 

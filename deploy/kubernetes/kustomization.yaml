@@ -5,7 +5,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [shared.yaml, controller.yaml, workers.yaml, network.yaml]
 images:
-  - {name: lockstep, newName: lockstep, newTag: 0.2.0}
+  - {name: lockstep, newName: lockstep, newTag: 0.3.0}
 secretGenerator:
   - name: lockstep-tls
     type: kubernetes.io/tls

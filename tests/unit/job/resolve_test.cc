@@ -201,7 +201,7 @@ TEST(ResolveTest, EachMistakeIsOneProblemThatNamesItsField) {
       {"training: {global_batch_size: 1e6}", "parallelism", "microbatches"},
       {"training: {global_batch_size: 1e6, micro_batch_size: 1e6}", "training.micro_batch_size",
        "tokens"},
-      {"training: {precision: fp8}", "training.precision", "fp32, bf16, fp16"},
+      {"training: {precision: fp4}", "training.precision", "fp32, bf16, fp16"},
       {"training: {partition_activations: true}", "training.partition_activations", "recompute"},
       {"training: {freeze: ['']}", "training.freeze[0]", "empty"},
       {"training: {loss_scale: {initial: 0.5}}", "training.loss_scale.initial", "minimum"},
