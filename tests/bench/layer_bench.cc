@@ -16,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "tests/parity/harness.h"
 #include "torch/library.h"
+#include "worker/kernels/cuda/table.h"
 #include "worker/kernels/emulator/emulator.h"
 
 namespace lockstep {
@@ -176,6 +177,17 @@ int Main(bool traffic, const std::string& llama, int tokens) {
 }
 
 }  // namespace
+
+const DeviceKernels* LinkedKernels() {
+  static const DeviceKernels linked = [] {
+    Kernels kernels = cuda::Table();
+    // It is no part of a layer, and following its reads would take minutes.
+    kernels.sum_of_squares = CpuKernels().sum_of_squares;
+    return DeviceKernels{c10::kCPU, kernels};
+  }();
+  return &linked;
+}
+
 }  // namespace lockstep
 
 int main(int argc, char** argv) {
