@@ -41,7 +41,7 @@ class BlockModel {
                         .table_parameters = VocabularyRows() * model_.hidden,
                         .transfer = RankGroup(hardware_, mesh.pp, mesh.tp * mesh.dp).Send(stream_)};
     // The gradients of the widest activation, of its input, and of the residual stream.
-    costs.layer.working_bytes = MlpBytes() + 2 * whole_stream_;
+    costs.layer.working_bytes = std::max(costs.layer.working_bytes, MlpBytes() + 2 * whole_stream_);
     if (tp_ > 1 && !hardware_.accelerator) {
       for (double* pass :
            {&costs.layer.forward, &costs.layer.backward_input, &costs.layer.backward_weight}) {
@@ -61,6 +61,8 @@ class BlockModel {
 
  private:
   double Bytes(double width) const { return tokens_ * width * workload_.element_bytes; }
+  // A CPU computes on fp32 copies of 16-bit tensors.
+  bool Widens() const { return !hardware_.accelerator && workload_.element_bytes < kWideBytes; }
   double VocabularyRows() const { return std::ceil(model_.vocabulary / tp_); }
   // For each token. A GPU has room for the worst routing, so that the host need not know it.
   double MlpRows() const {
@@ -125,6 +127,8 @@ class BlockModel {
 
     // Each branch keeps its input before and after the norm.
     cost.kept_bytes = 4 * stream_ + Bytes(2 * (queries + keys)) + MlpBytes();
+    // Attention's inputs and output, and their gradients.
+    if (Widens()) cost.working_bytes = kWideBytes * tokens_ * 4 * (queries + keys);
     if (model_.residual_dropout) cost.kept_bytes += 2 * stream_;
     if (model_.experts > 0) {
       // The expert group's tokens are gathered, and their results reduce-scattered.
@@ -150,10 +154,9 @@ class BlockModel {
     const double chunk = hardware_.accelerator ? std::max(1024.0, 0x1p28 / VocabularyRows())
                                                : std::max(256.0, 0x1p22 / VocabularyRows());
     cost.kept_bytes += tokens_ <= chunk ? Bytes(VocabularyRows()) : whole_stream_;
-    // Their gradient overwrites them. Only a CPU widens 16-bit ones first.
-    const bool widens = !hardware_.accelerator && workload_.element_bytes < kWideBytes;
+    // Their gradient overwrites them.
     const double per_logit =
-        (tokens_ <= chunk ? 0 : workload_.element_bytes) + (widens ? kWideBytes : 0);
+        (tokens_ <= chunk ? 0 : workload_.element_bytes) + (Widens() ? kWideBytes : 0);
     cost.working_bytes =
         per_logit * std::min(tokens_, chunk) * VocabularyRows() + 2 * whole_stream_;
     AddProducts(cost, cost.parameters, cost.parameters, 1);

@@ -45,7 +45,7 @@ Hardware A100() {
 Hardware Cpu() {
   return {.name = "CPU",
           .memory_bytes = 16 * kGib,
-          .runtime_bytes = 200 * kMib,
+          .runtime_bytes = 150 * kMib,
           .fp32_flops = 70e9,
           .bf16_flops = 35e9,
           .fp16_flops = 35e9,

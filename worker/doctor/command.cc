@@ -154,6 +154,8 @@ class Doctor {
   }
 
   void CheckMemory() {
+    if (backend_->device().is_cpu()) UnmapLibraryPages();
+    backend_->ReleaseMemory();
     const int64_t free_at_first = backend_->AvailableMemoryBytes();
     TrainTiny(*backend_);
     // A GPU's allocator does not count the kernels that have been loaded.

@@ -1,6 +1,10 @@
 #include "worker/doctor/probes.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <bit>
+#include <fstream>
 #include <functional>
 #include <limits>
 #include <stdexcept>
@@ -10,7 +14,9 @@
 #include "ATen/ops/arange.h"
 #include "ATen/ops/ones.h"
 #include "ATen/ops/zeros.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "worker/comm/exchange.h"
 #include "worker/device/marker.h"
 #include "worker/kernels/ops.h"
@@ -121,6 +127,22 @@ LinkFigures ProbeLinks(Communicator& group, c10::Device device) {
   };
   figures.latency = BestSeconds(device, in_a_row) / kInARow;
   return figures;
+}
+
+void UnmapLibraryPages() {
+  std::ifstream mappings("/proc/self/smaps");
+  std::string library;  // The heading of the latest mapping, if that is a read-only library's.
+  for (std::string line; std::getline(mappings, line);) {
+    const std::vector<std::string> words = absl::StrSplit(line, ' ', absl::SkipEmpty());
+    if (words.size() < 2) continue;
+    if (!words[0].ends_with(':')) {
+      library = words[1][1] == '-' && absl::StrContains(words.back(), ".so") ? words[0] : "";
+    } else if (words[0] == "Anonymous:" && words[1] == "0" && !library.empty()) {
+      const uintptr_t begin = std::stoull(library, nullptr, 16);
+      const uintptr_t end = std::stoull(library.substr(library.find('-') + 1), nullptr, 16);
+      madvise(std::bit_cast<void*>(begin), end - begin, MADV_DONTNEED);
+    }
+  }
 }
 
 }  // namespace lockstep

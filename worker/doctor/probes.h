@@ -16,4 +16,8 @@ double ProbeMemory(c10::Device device);
 // All ranks call this together, and all throw if one got a wrong result.
 LinkFigures ProbeLinks(Communicator& group, c10::Device device);
 
+// Takes the libraries' unchanged pages out of this process's resident memory until they are used
+// again. An engine starts that way, since it is a fork.
+void UnmapLibraryPages();
+
 }  // namespace lockstep
