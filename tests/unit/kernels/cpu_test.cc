@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "ATen/Parallel.h"
+#include "ATen/TensorOperators.h"
 #include "ATen/ops/full.h"
 #include "tests/support/ranks.h"
 #include "tests/support/stand_in.h"

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstddef>
 
+#include "ATen/TensorOperators.h"
 #include "ATen/ops/from_blob.h"
 #include "ATen/ops/ones.h"
 #include "ATen/ops/zeros.h"

@@ -34,7 +34,7 @@ __global__ void EmbeddingBackwardKernel(int64_t count, int64_t width, const int6
       d[j] = Load<T>(dy, token[j] * width + column, token[j] >= 0 ? left : 0);
     }
     LOCKSTEP_UNROLL
-    for (int j = 0; j < kRowsAtOnce; ++j) ForPack([&](int k) { sum[k] += d[j][k]; });
+    for (const Pack<T>& row : d) ForPack([&](int k) { sum[k] += row[k]; });
   }
   Store(table_gradient, id * width + column, left,
         PackOf<float>([&](int k) { return old[k] + sum[k]; }));

@@ -44,7 +44,8 @@ void MultiplyInFp8(const at::Tensor& out, const Fp8Matrix& a, const Fp8Matrix& b
   cublasLtMatmulDescOpaque_t product = {};
   TORCH_CUDABLAS_CHECK(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
   const auto set = [&](cublasLtMatmulDescAttributes_t name, auto value) {
-    TORCH_CUDABLAS_CHECK(cublasLtMatmulDescSetAttribute(&product, name, &value, sizeof value));
+    TORCH_CUDABLAS_CHECK(cublasLtMatmulDescSetAttribute(
+        &product, name, static_cast<const void*>(&value), sizeof value));
   };
   // It computes the transpose of `out`, so `b` comes first.
   set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
